@@ -11,10 +11,10 @@ from placer.api.benchmarking_table import Table
 from placer.api.comparing import Comparison
 from placer.api.plan import Plan
 from placer.errors import InputError
+from placer.extras import require
 from placer.files import PathLike
 from placer.machine.colours import device_colours
 from placer.machine.machine import Machine
-from placer.report.extras import require
 from placer.report.schedule import schedule_of
 from placer.simulator.record import PlanRecord
 

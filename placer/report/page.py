@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from placer.extras import require
 from placer.graph.graph import Floats, Stage
 from placer.machine.colours import HOST, LINK
 from placer.markup import escaped
 from placer.report.critical_path import critical_path
 from placer.report.display import paragraphs, plan_html
-from placer.report.extras import require
 from placer.report.folding import Part, fold, unfolded
 from placer.report.memory import memory_levels, memory_scale
 from placer.report.rows import clock_label, landmarks, timeline_rows
