@@ -1,15 +1,18 @@
 """Reading users' files however they were saved, and writing ours so that a crash damages nothing."""
 
 import codecs
+import errno
 import json
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from placer.errors import InputError
+from placer.errors import InputError, format_bytes
+from placer.limits import MAX_FILE_BYTES
 
 PathLike = str | os.PathLike[str]
 T = TypeVar("T")
@@ -31,11 +34,11 @@ def existing_file(path: PathLike) -> Path:
     return file
 
 
-def read_text(path: PathLike) -> str:
+def read_text(path: PathLike, most_bytes: int = MAX_FILE_BYTES) -> str:
     """A file's text: UTF-8, UTF-16 or Windows-1252, with any line ending and byte-order mark."""
     file = existing_file(path)
     try:
-        raw = file.read_bytes()
+        raw = _read_bytes(file, most_bytes)
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}. Check its permissions.") from error
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -52,45 +55,81 @@ def read_text(path: PathLike) -> str:
     raise InputError(f"{file} is not a text file. Check the path, or save it as UTF-8.")
 
 
+def _read_bytes(file: Path, most_bytes: int) -> bytearray:
+    """In pieces, since a pipe tells no size beforehand."""
+    raw, stated_bytes = bytearray(), file.stat().st_size
+    with file.open("rb") as stream:
+        while max(stated_bytes, len(raw)) <= most_bytes:
+            if not (piece := stream.read(2**20)):
+                return raw
+            raw += piece
+    raise InputError(
+        f"{file} is larger than {format_bytes(most_bytes)}, the limit for this kind of file. Check the path."
+    )
+
+
 def check_writable(path: PathLike) -> None:
     """Refuse now an output path that could not be written later."""
+    with _writing(path) as file:
+        if not is_stream(file):
+            with _draft_beside(file, b"\n"):  # permissions say nothing of a full disk
+                pass
+
+
+def write_atomically(path: PathLike, contents: str | bytes) -> None:
+    """Replace the file with all of `contents`, or leave it as it was."""
+    data = contents.encode(errors="replace") if isinstance(contents, str) else contents
+    with _writing(path) as file:
+        if is_stream(file):
+            file.write_bytes(data)
+            return
+        with _draft_beside(file, data) as draft:
+            flush_to_disk(draft)
+            if file.exists():
+                shutil.copymode(file, draft)
+            draft.replace(file)
+
+
+def flush_to_disk(file: Path) -> None:
+    """Some file systems tell of a full disk only now, so this comes before the file replaces another."""
+    with file.open("r+b") as stream:
+        os.fsync(stream.fileno())
+
+
+def is_stream(path: PathLike) -> bool:
+    """Whether this is a pipe or a device such as /dev/stdout, which a rename would destroy."""
     file = _expanded(path)
+    return os.path.exists(file) and not os.path.isfile(file)
+
+
+@contextmanager
+def _writing(path: PathLike) -> Iterator[Path]:
+    """The file that the path leads to. Any failure to write it becomes an `InputError`."""
+    file = _expanded(path)
+    if "\0" in str(file):
+        raise InputError(f"Cannot write {str(file)!r}: a name cannot hold a null character. Choose another.")
     if os.path.isdir(file):
         raise InputError(f"Cannot write {file}: it is a folder. Name a file inside it.")
     if not os.path.isdir(file.parent):
         raise InputError(f"Cannot write {file}: the folder {file.parent} does not exist. Create it first.")
-    if not os.access(file if _is_stream(file) else file.parent, os.W_OK):
+    if os.path.exists(file) and not os.access(file, os.W_OK):
         raise InputError(f"Cannot write {file}: permission denied. Choose another place.")
-
-
-def write_atomically(path: PathLike, text: str) -> None:
-    """Replace the file with all of `text`, or leave it as it was."""
-    check_writable(path)
-    file = _expanded(path)
     try:
-        if _is_stream(file):
-            file.write_text(text, encoding="utf-8")
-        else:
-            _replace(file.resolve(), text)
+        with suppress(FileNotFoundError):
+            file.stat()  # fails on a name that is too long, and on a loop of links
+        yield file if is_stream(file) else file.resolve()
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
+        remedy = "Free some space, or choose" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Choose"
+        raise InputError(f"Cannot write {file}: {error.strerror}. {remedy} another place.") from error
 
 
-def _is_stream(file: Path) -> bool:
-    """Whether this is a pipe or a device such as /dev/stdout, which a rename would destroy."""
-    return os.path.exists(file) and not os.path.isfile(file)
-
-
-def _replace(file: Path, text: str) -> None:
+@contextmanager
+def _draft_beside(file: Path, data: bytes) -> Iterator[Path]:
     draft = file.with_name(f".placer-{secrets.token_hex(6)}.tmp")
     try:
-        with draft.open("x", encoding="utf-8") as stream:
-            stream.write(text)
-            stream.flush()
-            os.fsync(stream.fileno())
-        if file.exists():
-            shutil.copymode(file, draft)
-        draft.replace(file)
+        with draft.open("xb") as stream:
+            stream.write(data)
+        yield draft
     finally:
         draft.unlink(missing_ok=True)
 
@@ -124,7 +163,7 @@ def check_format(document: Any, name: str, newest: int) -> None:
         what = f"a {found} file" if isinstance(found, str) else "some other JSON"
         raise InputError(f"expected a {name} file, but this is {what}. Check the path.")
     version = document.get("version")
-    if not isinstance(version, int) or version < 1:
+    if type(version) is not int or version < 1:
         raise InputError(f"{version!r} is not a version of {name}. Write the file again from its source.")
     if version > newest:
         raise InputError(

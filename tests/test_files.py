@@ -1,6 +1,7 @@
 import errno
 import math
 import os
+import resource
 import stat
 from pathlib import Path
 from typing import Any
@@ -39,14 +40,32 @@ def test_what_cannot_be_read_is_refused_with_the_cause(tmp_path: Path) -> None:
 
 
 def test_what_cannot_be_written_is_refused_beforehand(tmp_path: Path) -> None:
+    (tmp_path / "dangling").symlink_to(tmp_path / "absent" / "plan.json")
+    (tmp_path / "loop").symlink_to(tmp_path / "loop")
     cases: list[tuple[Any, str]] = [
         (tmp_path, "it is a folder"),
+        (tmp_path / "dangling", "No such file"),
+        (tmp_path / "loop", "symbolic links"),
+        (tmp_path / ("x" * 300), "too long"),
+        (tmp_path / "a\0b", "null character"),
         (tmp_path / "absent" / "plan.json", "absent does not exist"),
         (None, "not NoneType"),
     ]
     for path, message in cases:
         with pytest.raises(InputError, match=message):
             check_writable(path)
+
+
+def test_a_folder_that_takes_no_more_bytes_is_refused_beforehand(tmp_path: Path) -> None:
+    check_writable(tmp_path / "plan.json")
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, before[1]))
+    try:
+        with pytest.raises(InputError, match="File too large"):
+            check_writable(tmp_path / "plan.json")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_full_disk_leaves_the_old_file_and_nothing_else(
