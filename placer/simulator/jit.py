@@ -3,17 +3,23 @@
 import contextlib
 import functools
 import hashlib
+import pickle
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from numba import __version__ as numba_version
 from numba import njit
 from numba.core.caching import FunctionCache
+from numba.core.serialize import dumps
+
+from placer.errors import InputError
+from placer.files import write_atomically
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _SHARED_SOURCES = ("chance.py", "flows.py", "jit.py", "lanes.py", "program.py", "../search/window.py")
-"""Kernels in other files build in the constants and operations of these."""
+"""Kernels in other files build in the constants and operations of these, which numba would not notice."""
 
 
 @functools.cache
@@ -22,11 +28,45 @@ def _shared_digest() -> str:
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources if source.exists())).hexdigest()
 
 
-class _Cache(FunctionCache):  # type: ignore[misc]
-    """numba's own cache notices edits to a function's file alone."""
+class _CacheFiles:
+    """One checksummed file for each signature. One that is stale, damaged or unwritable costs a compilation.
 
-    def _index_key(self, signature: Any, codegen: Any) -> Any:
-        return super()._index_key(signature, codegen), _shared_digest()
+    numba's own layout is an index of numbered files. Two processes can give one number to two signatures, and
+    a kill between its two writes leaves the index pointing at old code.
+    """
+
+    def __init__(self, stem: Path, source_stamp: object) -> None:
+        self._stem = stem
+        self._stamp = repr((source_stamp, _shared_digest(), numba_version)).encode()
+
+    def load(self, key: object) -> Any:
+        with contextlib.suppress(OSError):
+            checksum, _, payload = self._path(key).read_bytes().partition(b"\n")
+            if checksum == self._checksum(payload):
+                saved_key, code = pickle.loads(payload)
+                return code if saved_key == key else None
+        return None
+
+    def save(self, key: object, code: Any) -> None:
+        payload = dumps((key, code))
+        write_atomically(self._path(key), self._checksum(payload) + b"\n" + payload)
+
+    def _path(self, key: object) -> Path:
+        return Path(f"{self._stem}.{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.nbc")
+
+    def _checksum(self, payload: bytes) -> bytes:
+        return hashlib.sha256(self._stamp + payload).hexdigest().encode()
+
+
+class _Cache(FunctionCache):  # type: ignore[misc]
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        stem = Path(self.cache_path, self._impl.filename_base)
+        self._cache_file = _CacheFiles(stem, self._impl.locator.get_source_stamp())
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        with contextlib.suppress(OSError, InputError):
+            super().save_overload(signature, result)
 
 
 def _entry(function: Function, **options: bool) -> Function:
