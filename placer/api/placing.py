@@ -11,6 +11,7 @@ from placer.api.measuring import Evaluator, run_contest, with_measurements
 from placer.api.methods import IMPROVERS, frees_homes, may_win, method_name, run_baselines, run_method
 from placer.api.plan import Plan
 from placer.api.recording import checked_inputs, record_of
+from placer.api.saving import Saver
 from placer.cost.memory import Margin
 from placer.cost.profile import Profile
 from placer.cost.profiled import with_profile
@@ -20,7 +21,7 @@ from placer.files import PathLike
 from placer.graph.graph import Graph
 from placer.machine.machine import Machine
 from placer.search.accelerate import with_accelerate
-from placer.search.carrying import check_same_ops
+from placer.search.carrying import carried_over, check_same_ops
 from placer.search.clock import Clock
 from placer.search.driver import Budget, Candidate, Method, Progress, Search
 from placer.search.fit import check_can_fit, nothing_found
@@ -44,6 +45,7 @@ def place(
     seed: int = 0,
     pin: Assignment | None = None,
     start: Plan | PathLike | None = None,
+    output: PathLike | None = None,
     target: str | None = None,
     margin: Margin = None,
     profile: Profile | PathLike | None = None,
@@ -59,6 +61,8 @@ def place(
     format can say. `profile` replaces estimated op times with measured ones, and with an `evaluator` real
     runs choose the plan.
     `margin` is the memory to keep free on each device: a share such as 0.1, or a size such as "1 GiB".
+    `output` is a file for the plan. A long search also saves its best plan so far there, for `start` to
+    resume from. If the last save fails, the `InputError` holds the result as its `plan`.
     """
     graph, machine = checked_inputs(graph, machine, margin)
     machine = with_profile(machine, graph, profile)
@@ -71,15 +75,23 @@ def place(
             f"evaluator= takes a placer.Measured(model, args, kwargs), not {type(evaluator).__name__}."
         )
 
-    earlier = None if start is None else _checked_start(start, graph, method)
+    saver, earlier = Saver(output, budget.clock), None
+    if start is not None:
+        earlier = _checked_start(start, graph, method)
+        saver.spare(start, earlier)
+
+    def report(state: Progress) -> None:
+        saver.save_if_due()
+        if progress is not None:
+            progress(state)
 
     def search_on(machine: Machine) -> Search:
         problem = make_problem(graph, machine, runtime, objective, pins, limits=limits)
         relaxed = make_problem(graph, machine, runtime, objective, pins, with_free_homes=True, limits=limits)
-        tied = Search(Simulator(problem), budget, seed, lower_bound_ms(relaxed), progress, relaxed)
+        tied = Search(Simulator(problem), budget, seed, lower_bound_ms(relaxed), report, relaxed)
         if evaluator is not None or not frees_homes(tied, method):
             return tied
-        search = Search(Simulator(relaxed), budget, seed, tied.lower_bound_ms, progress)
+        search = Search(Simulator(relaxed), budget, seed, tied.lower_bound_ms, report)
         search.tied = tied.simulator
         return search
 
@@ -89,10 +101,12 @@ def place(
         search = search_on(machine)
         check_can_fit(search.problem, search.program_order.program)
         if evaluator is None:
-            record = _simulated(search, method, name, int(seed), earlier)
+            record = _simulated(search, method, name, int(seed), earlier, saver)
         else:
-            record = _measured(search, method, name, int(seed), earlier, evaluator, search_on, progress)
-    return Plan(with_accelerate(record) if not pin and target in (None, "device-map") else record)
+            record = _measured(search, method, name, int(seed), earlier, saver, evaluator, search_on, report)
+    plan = Plan(with_accelerate(record) if not pin and target in (None, "device-map") else record)
+    saver.finish(plan)
+    return plan
 
 
 def _checked_start(start: Plan | PathLike, graph: Graph, method: str | Method) -> PlanRecord:
@@ -109,28 +123,28 @@ def _checked_start(start: Plan | PathLike, graph: Graph, method: str | Method) -
 
 
 def _simulated(
-    search: Search, method: str | Method, name: str, seed: int, start: PlanRecord | None
+    search: Search, method: str | Method, name: str, seed: int, start: PlanRecord | None, saver: Saver
 ) -> PlanRecord:
     baselines: dict[str, Candidate] = {}
+    saver.watch(search, lambda best: _record(search, best, baselines, _effort(search, name, seed)))
     try:
         run_method(search, method, seed, baselines, start)
         stopped_by = search.stopped_by or "method"
     except KeyboardInterrupt:
+        if start is not None:  # it may have come during the baselines, before the start's turn
+            search.stage = "start"
+            search.offer(carried_over(search, start))
         if search.best is None or not search.best.fits:
             raise
         stopped_by = "interrupt"
     if search.best is None or not search.best.fits:
         raise _nothing_found(search, search.best, name)
-    effort = SearchRecord(
-        name,
-        seed,
-        search.evals,
-        search.budget.clock.seconds,
-        stopped_by,
-        tuple(search.history),
-        search.groups,
-    )
-    return _record(search, search.best, baselines, effort)
+    return _record(search, search.best, baselines, _effort(search, name, seed, stopped_by))
+
+
+def _effort(search: Search, name: str, seed: int, stopped_by: str = "interrupt") -> SearchRecord:
+    seconds, history = search.budget.clock.seconds, tuple(search.history)
+    return SearchRecord(name, seed, search.evals, seconds, stopped_by, history, search.groups)
 
 
 def _measured(
@@ -139,6 +153,7 @@ def _measured(
     name: str,
     seed: int,
     start: PlanRecord | None,
+    saver: Saver,
     evaluator: Evaluator,
     search_on: Callable[[Machine], Search],
     progress: Callable[[Progress], None] | None,
@@ -146,21 +161,35 @@ def _measured(
     """The plan's simulated times are those of the machine as the runs corrected it."""
     baselines = dict(run_baselines(first, seed))
     entrants = [key for key in baselines if may_win(key, method)]
-    explore = None if entrants == [method] else lambda search: run_method(search, method, seed, {}, start)
-    contest = run_contest(first, evaluator, baselines, entrants, explore, seed, progress)
+
+    def explore(search: Search) -> None:
+        def halfway(best: Candidate) -> PlanRecord:
+            now = search_on(search.problem.machine)
+            return _record(
+                now, _simulated_on(now, best), {}, replace(_effort(search, name, seed), history=())
+            )
+
+        saver.watch(search, halfway)
+        run_method(search, method, seed, {}, start)
+
+    has_method = entrants != [method]
+    contest = run_contest(
+        first, evaluator, baselines, entrants, explore if has_method else None, seed, progress
+    )
     if contest.winner is None:
         raise _nothing_found(first, contest.closest, name)
     last = search_on(contest.problem().machine)
-
-    def simulated(found: Candidate) -> Candidate:
-        return last.exact(found.placement, last.prepare(found.order.ops))
-
     baselines |= {key: trial.candidate for key, trial in contest.baselines.items()}
-    baselines = {key: simulated(found) for key, found in baselines.items()}
+    baselines = {key: _simulated_on(last, found) for key, found in baselines.items()}
     effort = SearchRecord(
         name, seed, contest.evals, first.budget.clock.seconds, contest.stopped_by, contest.history
     )
-    return with_measurements(_record(last, simulated(contest.winner.candidate), baselines, effort), contest)
+    winner = _simulated_on(last, contest.winner.candidate)
+    return with_measurements(_record(last, winner, baselines, effort), contest)
+
+
+def _simulated_on(search: Search, found: Candidate) -> Candidate:
+    return search.exact(found.placement, search.prepare(found.order.ops))
 
 
 def _record(

@@ -28,8 +28,10 @@ def calibrate(
         from placer.runtime import calibrate as calibration
 
         text = machine_to_toml(calibration.calibrate(cpus), _COMMENT)
-    if output is not None:
-        write_atomically(output, text)
-    show(text.rstrip())
+    try:
+        if output is not None:
+            write_atomically(output, text)
+    finally:
+        show(text.rstrip())
     if output is not None:
         tell(f"Saved the machine to {output}.")

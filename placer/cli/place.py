@@ -67,10 +67,12 @@ def place(
 ) -> None:
     """Search for the fastest placement that fits.
 
-    Ctrl-C ends the search with the best plan so far. Exits with 2 for bad input, and 3 if nothing fits.
+    Ctrl-C ends the search with the best plan so far. A long search also saves to -o as it goes, and --start
+    resumes from that file. Exits with 2 for bad input, and 3 if nothing fits.
     """
+    from placer.api.saving import UnsavedPlanError
     from placer.cli.models import load_model, model_path, runnable
-    from placer.cli.result import deliver
+    from placer.cli.result import show_plan
 
     devices = None if machine is None else placer.Machine.load(machine)
     times = None if profile is None else placer.Profile.load(profile)
@@ -87,25 +89,30 @@ def place(
         devices = devices or saved.machine
         runtime, objective = runtime or saved.runtime, objective or saved.objective
     waiting = "Starting the search (the first run also compiles it)"
-    with progress_bar(waiting) as progress, redirect_stdout(sys.stderr):  # a model that runs may print
-        plan = placer.place(
-            graph,
-            devices,
-            method=method,
-            objective=objective or "latency",
-            runtime=runtime,
-            time_limit=time_limit,
-            evals=evals,
-            seed=seed,
-            pin=pin,
-            start=start,
-            target=target,
-            margin=margin,
-            profile=times,
-            evaluator=evaluator,
-            progress=progress,
-        )
-    deliver(plan, output, as_json)
+    try:
+        with progress_bar(waiting) as progress, redirect_stdout(sys.stderr):  # a model that runs may print
+            plan = placer.place(
+                graph,
+                devices,
+                method=method,
+                objective=objective or "latency",
+                runtime=runtime,
+                time_limit=time_limit,
+                evals=evals,
+                seed=seed,
+                pin=pin,
+                start=start,
+                output=output,
+                target=target,
+                margin=margin,
+                profile=times,
+                evaluator=evaluator,
+                progress=progress,
+            )
+    except UnsavedPlanError as error:
+        show_plan(error.plan, None, as_json)
+        raise
+    show_plan(plan, output, as_json)
 
 
 def _evaluator(step: Mapping[str, Any], every_sample: bool) -> "placer.Measured":

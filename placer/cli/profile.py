@@ -45,16 +45,22 @@ def profile(
         )
     with progress_bar("Running the model"), redirect_stdout(sys.stderr):
         found = placer.profile(**step, machine=devices, iterations=iterations, skip=skip)
-    if output is not None:
-        found.save(output)
-    if as_json:
-        show_json(
-            {
-                kind: {"iterations": count, "stage_ms": found.stage_ms(kind), "op_ms": found.op_ms(kind)}
-                for kind, count in found.iterations.items()
-            }
-        )
-        return
-    show(str(found))
-    if output is not None:
+    try:
+        if output is not None:
+            found.save(output)
+    finally:
+        _show(found, as_json)
+    if output is not None and not as_json:
         tell(f"Saved the profile to {output}.")
+
+
+def _show(found: "placer.Profile", as_json: bool) -> None:
+    if not as_json:
+        show(str(found))
+        return
+    show_json(
+        {
+            kind: {"iterations": count, "stage_ms": found.stage_ms(kind), "op_ms": found.op_ms(kind)}
+            for kind, count in found.iterations.items()
+        }
+    )

@@ -3,6 +3,7 @@
 from placer.api.plan import Plan
 from placer.api.plan_file import plan_fields
 from placer.cli.terminal import show, show_json, tell
+from placer.errors import InputError
 
 
 def deliver(plan: Plan, output: str | None, as_json: bool) -> None:
@@ -10,10 +11,16 @@ def deliver(plan: Plan, output: str | None, as_json: bool) -> None:
     try:
         if output is not None:
             plan.save(output)
-    finally:
-        if as_json:
-            show_json(plan_fields(plan._record))
-        else:
-            show(str(plan))
-    if output is not None and not as_json:
-        tell(f"Saved the plan to {output}.")
+    except InputError:
+        show_plan(plan, None, as_json)
+        raise
+    show_plan(plan, output, as_json)
+
+
+def show_plan(plan: Plan, saved_to: str | None, as_json: bool) -> None:
+    if as_json:
+        show_json(plan_fields(plan._record))
+        return
+    show(str(plan))
+    if saved_to is not None:
+        tell(f"Saved the plan to {saved_to}.")

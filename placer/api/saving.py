@@ -1,0 +1,83 @@
+"""`place(output=...)`: the best plan goes to its file during a long search, and at the end of any."""
+
+import math
+import os
+import warnings
+from collections.abc import Callable
+
+from placer.api.plan import Plan
+from placer.api.plan_file import save_plan
+from placer.errors import InputError, PlacerWarning
+from placer.files import PathLike, check_writable, is_stream
+from placer.search.clock import Clock
+from placer.search.driver import Candidate, Search
+from placer.simulator.record import PlanRecord
+
+LEAST_PAUSE_SECONDS = 15.0
+MOST_SHARE = 0.02
+"""Of the search's time, for saving."""
+
+SECONDS_PER_OP = 1e-5
+"""What a save is taken to cost until one has been timed."""
+
+
+class UnsavedPlanError(InputError):
+    """The search ended well, but its file could not be written."""
+
+    plan: Plan
+
+
+class Saver:
+    """With no path, it saves nothing."""
+
+    def __init__(self, path: PathLike | None, clock: Clock) -> None:
+        if path is not None:
+            check_writable(path)
+        self._path, self._clock = path, clock
+        self._watched: tuple[Search, Callable[[Candidate], PlanRecord]] | None = None
+        self._start_ms = self._saved_ms = math.inf
+        self._saved_at = 0.0
+        self._save_seconds: float | None = None
+        self._has_warned = False
+
+    def spare(self, start: Plan | PathLike, record: PlanRecord) -> None:
+        """If the start may have come from the file, only a faster plan replaces it before the end."""
+        if self._path is not None and record.fits and os.path.isfile(file := os.path.expanduser(self._path)):
+            is_elsewhere = not isinstance(start, Plan) and not os.path.samefile(
+                os.path.expanduser(start), file
+            )
+            self._start_ms = math.inf if is_elsewhere else record.step_ms
+
+    def watch(self, search: Search, record: Callable[[Candidate], PlanRecord]) -> None:
+        if self._path is not None and not is_stream(self._path):
+            self._watched = search, record
+
+    def save_if_due(self) -> None:
+        if self._path is None or self._watched is None:
+            return
+        search, record = self._watched
+        best, began = search.best, self._clock.seconds
+        if best is None or best.cost_ms >= self._saved_ms or best.timeline.step_ms >= self._start_ms:
+            return
+        save_seconds = self._save_seconds or SECONDS_PER_OP * len(search.problem.graph)
+        if not best.fits or began - self._saved_at < max(LEAST_PAUSE_SECONDS, save_seconds / MOST_SHARE):
+            return
+        try:
+            save_plan(record(best), self._path)
+            self._saved_ms = best.cost_ms
+        except InputError as error:
+            if not self._has_warned:
+                warnings.warn(f"{error} The search goes on, and will try again.", PlacerWarning, stacklevel=1)
+            self._has_warned = True
+        self._saved_at = self._clock.seconds
+        self._save_seconds = self._saved_at - began
+
+    def finish(self, plan: Plan) -> None:
+        if self._path is None:
+            return
+        try:
+            plan.save(self._path)
+        except InputError as error:
+            unsaved = UnsavedPlanError(*error.args)
+            unsaved.plan = plan
+            raise unsaved from error
