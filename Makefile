@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 STAMP := .venv/.installed
+WORKERS ?= 2
 
-.PHONY: setup demo test
+.PHONY: setup demo test lint pytest wheel
 
 setup: $(STAMP)
 
@@ -17,8 +18,17 @@ demo: $(STAMP)
 	$(BIN)/python -m graphs.demo
 
 test: $(STAMP)
+	$(MAKE) --no-print-directory --jobs=2 --keep-going lint pytest
+
+lint: $(STAMP)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/python -m pytest -q
+
+# The workers share the cores, so idle threads must not spin. torch keeps its thread count, which some tests check.
+pytest: $(STAMP)
+	OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal
+
+wheel: $(STAMP)
+	$(BIN)/python .ci/check_wheel.py
