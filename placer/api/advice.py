@@ -8,6 +8,7 @@ import numpy as np
 
 from placer.api.moving import Move, read_move
 from placer.errors import InputError
+from placer.graph.blocks import lineage
 from placer.graph.graph import Stage
 from placer.report.critical_path import CriticalPath
 from placer.report.schedule import Schedule, replayed
@@ -96,8 +97,8 @@ def _costly_parts(schedule: Schedule, path: CriticalPath) -> list[str]:
     own: Counter[str] = Counter()
     for op in np.flatnonzero(ops.stage != Stage.UPDATE).tolist():
         own[ops.modules[op] or ops.names[op if ops.forward[op] < 0 else ops.forward[op]]] += op_ms[op]
-    total, modules = own.copy(), set(ops.modules)
-    for key in modules.intersection(own):
-        for dot in [at for at, char in enumerate(key) if char == "." and at]:
-            total[key[:dot]] += own[key]
+    total, modules = Counter[str](), set(ops.modules)
+    for key, time_ms in own.items():
+        for around in filter(None, lineage(key)) if key in modules else [key]:
+            total[around] += time_ms
     return [key for key, _ in total.most_common(PARTS)]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from placer.errors import InputError, did_you_mean, some_of
+from placer.graph.blocks import lineage
 from placer.graph.graph import Bools, Graph, Ints, Stage
 from placer.machine.machine import Machine
 from placer.simulator.problem import FREE, Pins
@@ -37,12 +38,7 @@ class _Members:
         """What lies in or below each module."""
         under: dict[str, list[int]] = {"": []}
         for member, modules in enumerate(self._modules):
-            paths = {""}
-            for path in modules:
-                while path:
-                    paths.add(path)
-                    path = path.rpartition(".")[0]
-            for path in sorted(paths):
+            for path in sorted({around for module in modules for around in lineage(module)}):
                 under.setdefault(path, []).append(member)
         return under
 

@@ -1,15 +1,12 @@
 """What `benchmark` returns."""
 
-import csv
-import io
 from collections.abc import Iterator, Sequence
-from importlib import import_module
 from statistics import fmean
 from typing import Any
 
-from placer.errors import InputError
 from placer.files import PathLike, write_atomically
-from placer.report.text import WIDTH, columns, format_ms, is_formula, printable, shortened
+from placer.report.tables import Columns, csv_text, data_frame
+from placer.report.text import WIDTH, columns, format_ms, printable, shortened
 
 Row = dict[str, Any]
 
@@ -45,29 +42,20 @@ class Table:
 
     def to_pandas(self) -> Any:
         """The rows as a `DataFrame`."""
-        try:
-            pandas = import_module("pandas")
-        except ImportError as error:
-            raise InputError("to_pandas needs pandas. Run `pip install pandas`, or use to_csv.") from error
-        return pandas.DataFrame(self._rows, columns=list(COLUMNS))
+        return data_frame(self._columns())
 
     def to_csv(self, path: PathLike) -> None:
         """Write the rows, atomically. Text that a spreadsheet would run as a formula gets a leading `'`."""
-        stream = io.StringIO()
-        writer = csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-        writer.writerows([list(COLUMNS), *([_inert(row[key]) for key in COLUMNS] for row in self._rows)])
-        text = stream.getvalue().encode(errors="backslashreplace").decode()
-        write_atomically(path, text if text.isascii() else "\ufeff" + text)  # or Excel guesses the encoding
+        write_atomically(path, csv_text(self._columns()))
+
+    def _columns(self) -> Columns:
+        return {column: [row[column] for row in self._rows] for column in COLUMNS}
 
     def __repr__(self) -> str:
         cases: dict[tuple[str, str], dict[str, list[Row]]] = {}
         for row in self._rows:
             cases.setdefault((row["graph"], row["machine"]), {}).setdefault(row["method"], []).append(row)
         return "\n\n".join("\n".join(_case(*names, methods)) for names, methods in cases.items())
-
-
-def _inert(value: Any) -> Any:
-    return f"'{value}" if isinstance(value, str) and is_formula(value) else value
 
 
 def _case(graph: str, machine: str, methods: dict[str, list[Row]]) -> list[str]:

@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
+from placer.graph.blocks import lineage
 from placer.graph.graph import Floats, Graph, Ints, Role, Stage
 from placer.simulator.flows import first_of
 
@@ -54,9 +56,8 @@ def fold(graph: Graph, op_ms: Floats) -> Folding:
     for op in np.unique(owner).tolist():
         leaves[ops.modules[op]].append(Part(ops.names[op], [], op, time_ms[op], moments[op]))
     for path in list(leaves):
-        while path:
-            modules[path.rpartition(".")[0]][path] = None
-            path = path.rpartition(".")[0]
+        for child, parent in pairwise(lineage(path)):
+            modules[parent][child] = None
 
     def module(path: str) -> Part:
         below, own = [module(child) for child in modules[path]], leaves[path]

@@ -11,7 +11,6 @@ from placer.extras import require
 from placer.graph.graph import Ints, Stage
 from placer.report.critical_path import critical_path
 from placer.report.schedule import Schedule, schedule_of
-from placer.report.text import is_formula
 from placer.simulator.record import Improvement, PlanRecord
 
 if TYPE_CHECKING:
@@ -74,17 +73,21 @@ def data_frame(columns: Columns) -> "pandas.DataFrame":
 
 
 def csv_text(columns: Columns) -> str:
-    """With a byte-order mark, for Excel, and an apostrophe before text that it would read as a formula."""
+    """With an apostrophe before text that a spreadsheet would run as a formula.
+
+    Only text beyond ASCII has a byte-order mark: Excel needs it there, and many other readers trip on one.
+    """
     stream = io.StringIO()
     writer = csv.writer(stream, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(columns)
     lists = (it.tolist() if isinstance(it, np.ndarray) else it for it in columns.values())
     writer.writerows(map(_cell, row) for row in zip(*lists, strict=True))
-    return "\ufeff" + stream.getvalue()
+    text = stream.getvalue()
+    return text if text.isascii() else "\ufeff" + text
 
 
 def _cell(value: object) -> object:
     if not isinstance(value, str):
         return value
     text = value.encode("utf-8", "backslashreplace").decode()
-    return "'" + text if is_formula(text) or text[:1].isspace() else text
+    return "'" + text if text.startswith(("=", "+", "-", "@")) or text[:1].isspace() else text

@@ -80,8 +80,3 @@ def columns(rows: Sequence[Sequence[str]], alignments: str) -> list[str]:
         ).rstrip()
         for row in rows
     ]
-
-
-def is_formula(text: str) -> bool:
-    """Whether a spreadsheet would run a cell with this text."""
-    return text.lstrip().startswith(("=", "+", "-", "@"))

@@ -161,7 +161,7 @@ def test_names_stay_text_in_csv_and_nothing_but_to_pandas_needs_pandas(tmp_path,
         rows = list(csv.DictReader(stream, quoting=csv.QUOTE_NONNUMERIC))
     assert [(row["graph"], row["step_ms"]) for row in rows] == [("'=1+1", 5), ("007", 5), ('é,"\n\x1b', 5)]
     assert "\x1b" not in str(table)
-    with pytest.raises(placer.InputError, match="pip install pandas"):
+    with pytest.raises(placer.InputError, match=r"pip install .*\[notebook\]"):
         table.to_pandas()
 
 
