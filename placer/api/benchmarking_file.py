@@ -48,7 +48,8 @@ def _rows(document: Any) -> dict[str, Row]:
         )
         for column, kind in COLUMNS.items():
             value = row[column]
-            is_sound = type(value) in (int, float) and math.isfinite(value)
+            is_number = type(value) in (int, float) and math.isfinite(value)
+            is_sound = is_number and (value >= 0 or column in ("seed", "gap"))
             if not (isinstance(value, str) if kind is str else is_sound) and not (
                 value is None and column in optional
             ):

@@ -3,12 +3,13 @@
 import csv
 import io
 import re
-import unicodedata
 import warnings
 from collections.abc import Iterable
 
 from placer.errors import InputError, PlacerWarning, some_of
 from placer.files import PathLike, read_text
+from placer.limits import MAX_PRICE_FILE_BYTES
+from placer.machine.units import visible
 
 FIELDS = ("per_hour", "purchase", "watts")
 
@@ -26,6 +27,7 @@ _NUMBERS = {  # by decimal mark
     ".": re.compile(r"\+?(\d*|[1-9]\d{0,2}([,' ]\d{3})+)(\.\d*)?(e[-+]?\d+)?"),
     ",": re.compile(r"\+?(\d*|[1-9]\d{0,2}([.' ]\d{3})+)(,\d*)?(e[-+]?\d+)?"),
 }
+_FIGURE = re.compile(r"\W*+\d[\d.,]*+\W*")
 _NOTHING = ("", "-", "–", "—", "n/a", "na", "#n/a", "none", "null", "nan")
 
 
@@ -63,8 +65,7 @@ def read_prices(path: PathLike) -> dict[str, dict[str, float]]:
 
 def _tidy(text: str) -> str:
     """Without odd spaces, invisible marks, or the apostrophe that tells a spreadsheet 'this is text'."""
-    visible = "".join(char for char in text if unicodedata.category(char) != "Cf")
-    return " ".join(unicodedata.normalize("NFKC", visible).replace("\u2019", "'").split()).removeprefix("'")
+    return " ".join(visible(text).replace("\u2019", "'").split()).removeprefix("'")
 
 
 def _field(heading: str) -> str | None:
@@ -74,7 +75,7 @@ def _field(heading: str) -> str | None:
 
 def _table(path: PathLike) -> tuple[str, list[str], list[tuple[int, dict[str, str]]]]:
     """The delimiter, the columns, and the rows below the first line that reads as a header."""
-    text = read_text(path)
+    text = read_text(path, MAX_PRICE_FILE_BYTES)
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         try:
@@ -115,7 +116,7 @@ def _check_shape(
             raise InputError(
                 f"{path}, line {line} has more cells than the header. Put quotes around a cell with a comma."
             )
-    numeric = {at for _, row in body for at, cell in enumerate(row) if re.fullmatch(r"\W*[\d.,]+\W*", cell)}
+    numeric = {at for _, row in body for at, cell in enumerate(row) if _FIGURE.fullmatch(cell)}
     if unread := [repr(header[at]) for at in sorted(numeric) if fields[at] is None and header[at].strip()]:
         message = f"{path}: only name, {', '.join(FIELDS)} are read, and not {some_of(unread)}."
         warnings.warn(message, PlacerWarning, stacklevel=2)

@@ -31,8 +31,8 @@ class Offer(NamedTuple):
 
 def check_amount(what: str, value: object, *, above_zero: bool = False) -> float:
     is_number = isinstance(value, Real) and not isinstance(value, bool)
-    amount = float(value) if is_number else math.nan  # type: ignore[arg-type]
-    if not 0 <= amount < math.inf or (above_zero and not amount):
+    amount = float(value) if is_number and abs(value) < 1e300 else math.nan  # type: ignore[arg-type]
+    if not amount >= 0 or (above_zero and not amount):
         raise InputError(
             f"{what} is a number {'above zero' if above_zero else 'from zero up'}, not {value!r}."
         )

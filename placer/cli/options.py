@@ -76,11 +76,12 @@ def parse_shapes(items: Iterable[str]) -> dict[str, int | tuple[int, ...]]:
     shapes: dict[str, int | tuple[int, ...]] = {}
     for item in items:
         name, _, text = (part.strip() for part in item.rpartition("="))
-        sizes = re.split(r"\s*[xX×,]\s*", text.strip("()[], "))
-        if not name or not all(re.fullmatch(r"[0-9]{1,18}", size) for size in sizes):
+        # One kind of separator, and no leading zero: 1,024x768 and 1,024 are not lists of sizes.
+        sizes = [size.strip() for size in re.split("," if "," in text else "[xX×*]", text.strip("()[], "))]
+        if not name or not all(re.fullmatch(r"0|[1-9][0-9]{0,17}", size) for size in sizes):
             raise InputError(
                 f"Cannot read --shape {item}. Give an input's shape, as in --shape input_ids=8x128, "
-                "or a dimension's size, as in --shape batch=8."
+                "or a dimension's size, as in --shape batch=8, with no thousands separator."
             )
         _set_once(shapes, name, int(sizes[0]) if len(sizes) == 1 else tuple(map(int, sizes)), "--shape")
     return shapes
@@ -157,7 +158,7 @@ def _field_of(path: str, field: str, kind: type) -> Any:
         return table
 
     try:
-        document = json.loads(read_text(path), object_pairs_hook=without_repeats)
+        document = json.loads(read_text(path), object_pairs_hook=without_repeats, parse_int=float)
     except (json.JSONDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON ({error}). Correct it there.") from error
     is_plan = isinstance(document, dict) and isinstance(document.get(field), kind)

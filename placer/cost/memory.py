@@ -54,7 +54,7 @@ def _parsed(margin: object) -> tuple[float, int]:
                 return 0.0, units.memory_bytes(text)
             except InputError:
                 share = None
-    if isinstance(share, bool) or not isinstance(share, Real) or not 0 <= float(share) < 1:
+    if isinstance(share, bool) or not isinstance(share, Real) or share < 0 or not share < 1:
         raise InputError(
             f"The margin cannot be {margin!r}. Give the memory to keep free on each device: a share below 1, "
             "as in 0.1 or '10%', or a size, as in '1 GiB'."

@@ -1,11 +1,11 @@
 """The profile file: JSON, with each distinct signature once and every sample."""
 
-import math
 from typing import Any
 
 from placer.cost.profile import Profile, ProfiledOp
 from placer.files import PathLike, check_format, read_json, write_json
 from placer.graph.graph import Stage
+from placer.limits import MAX_TIME_MS
 
 FORMAT = "placer-profile"
 VERSION = 1
@@ -59,6 +59,6 @@ def _count(value: object) -> int:
 
 
 def _time_ms(value: Any) -> float:
-    if type(value) not in (int, float) or not 0 <= value < math.inf:
+    if type(value) not in (int, float) or not 0 <= value <= MAX_TIME_MS:
         raise ValueError(f"{value!r} is not a time")
     return float(value)

@@ -8,6 +8,7 @@ from placer.cost.kernel_times import Workload, kernel_ms
 from placer.cost.signatures import op_signatures
 from placer.errors import InputError, some_of
 from placer.graph.graph import ANY_KIND, Bools, Floats, Graph, Ints, Only
+from placer.limits import MAX_TIME_MS
 from placer.machine.catalogue import fit_of, issue_times_ms, kind_key, nearest_kinds
 from placer.machine.machine import Device, Machine
 
@@ -56,7 +57,13 @@ def _estimated_ms(graph: Graph, work: Workload, device: Device) -> Floats:
     applies = kernels.only != (Only.ACCELERATOR if device.is_cpu else Only.CPU)
     time_ms = np.full(len(kernels.op), np.inf)
     if device.speed:
-        time_ms = kernel_ms(work, device.speed, fit_of(device), is_cpu=device.is_cpu)
+        with np.errstate(all="ignore"):
+            time_ms = kernel_ms(work, device.speed, fit_of(device), is_cpu=device.is_cpu)
+        for op in kernels.op[~(time_ms <= MAX_TIME_MS)]:
+            raise InputError(
+                f"The op {graph.ops.names[op]!r} would take over {MAX_TIME_MS:g} ms on {device.name}, "
+                "which is the limit. Check the units of the device's rates, and the inputs' shapes."
+            )
     return np.bincount(kernels.op[applies], time_ms[applies], len(graph)).astype(np.float64)
 
 

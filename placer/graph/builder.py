@@ -27,6 +27,7 @@ from placer.graph.graph import (
     ints,
 )
 from placer.graph.sets import connected_sets
+from placer.limits import MAX_MEMORY_BYTES, MAX_TENSOR_BYTES, check_module_depth, check_op_count
 
 Family = Literal[
     "matmul",
@@ -176,6 +177,7 @@ class GraphBuilder:
     def add_op(self, draft: DraftOp, *, mutates: Iterable[int] = ()) -> int:
         """Append an op that may change the tensors `mutates` in place. A repeated name gets a suffix."""
         op = len(self.ops)
+        check_op_count(op + 1)
         draft.name = self._unique(draft.name)
         draft.phase = len(self.phases) - 1
         # A backward op reads what was saved, not what has become of it since.
@@ -224,6 +226,7 @@ class GraphBuilder:
     def build(self) -> Graph:
         if not self.ops:
             raise InputError(f"{self.name} has no ops, so there is nothing to place. Check the model.")
+        self._check_limits()
         colocation = self._colocation()
         weights = self.weights.values()
         return Graph(
@@ -253,6 +256,16 @@ class GraphBuilder:
             returns_outputs=self.returns_outputs,
             phases=tuple(self.phases),
         )
+
+    def _check_limits(self) -> None:
+        for path in {op.module for op in self.ops} | {weight.module for weight in self.weights.values()}:
+            check_module_depth(path)
+        sizes = [max(tensor.size_bytes, tensor.cpu_bytes) for tensor in self.tensors]
+        if max(sizes, default=0) > MAX_TENSOR_BYTES or sum(sizes) > MAX_MEMORY_BYTES:
+            raise InputError(
+                f"The tensors of {self.name} are too large: the limits are 1 PiB for one, and 4 EiB for all. "
+                "Check the inputs' shapes, and the units of any sizes."
+            )
 
     def _unique(self, name: str) -> str:
         unique = name

@@ -10,6 +10,7 @@ from placer.errors import InputError
 from placer.files import PathLike, check_format, read_json, write_json
 from placer.graph.graph import Floats, Graph, Ints, Kernels, Ops, Outline, Phase, Ragged, Tensors, Weights
 from placer.graph.invariants import broken_invariant
+from placer.limits import check_module_depth, check_op_count
 
 FORMAT = "placer-graph"
 VERSION = 1
@@ -41,6 +42,12 @@ def graph_from_dict(document: Any) -> Graph:
         raise _damaged(str(error)) from error
     if problem := broken_invariant(graph):
         raise _damaged(problem)
+    for path in {
+        *graph.ops.modules,
+        *graph.weights.modules,
+        *(graph.outline.modules if graph.outline else ()),
+    }:
+        check_module_depth(path)
     return graph
 
 
@@ -66,6 +73,7 @@ def _graph(document: Table) -> Graph:
     ops, kernels, tensors, weights, inputs = (
         _one(document, key, dict) for key in ("ops", "kernels", "tensors", "weights", "inputs")
     )
+    check_op_count(len(_one(ops, "names", list)))
     times = _one(ops, "time_ms", dict)
     return Graph(
         name=_one(document, "name", str),
@@ -151,7 +159,11 @@ def _ints(table: Table, key: str) -> Ints:
 
 
 def _floats(table: Table, key: str) -> Floats:
-    return np.array(_many(table, key, float, int, type(None)), np.float64)
+    """NaN stands for a null, and so cannot stand for itself."""
+    values = np.array(_many(table, key, float, int, type(None)), np.float64)
+    if np.isnan(values).sum() > table[key].count(None):
+        raise TypeError(f"{key!r} holds NaN, which is not a number")
+    return values
 
 
 def _ragged(table: Table, key: str) -> Ragged:

@@ -7,9 +7,7 @@ from itertools import chain
 import numpy as np
 
 from placer.graph.graph import Floats, Graph, Ints, Only, Ragged, Role, Stage
-
-MAX_BYTES = 2**50
-"""Far above any real tensor, and low enough that sums of sizes stay within 64 bits."""
+from placer.limits import MAX_MEMORY_BYTES, MAX_TENSOR_BYTES, MAX_TIME_MS
 
 MAX_REPEATS = 2**31
 
@@ -49,33 +47,33 @@ def _ranges(graph: Graph) -> Rules:
     ops, kernels, tensors, weights = graph.ops, graph.kernels, graph.tensors, graph.weights
     last_op, last_tensor = len(graph) - 1, len(tensors.role) - 1
     last_label = last_op + len(weights.names)
-    largest = float(np.finfo(np.float64).max)
+    largest = float(np.finfo(np.float32).max)  # so that sums and products stay finite
     limits: dict[str, tuple[Ints | Floats, float, float]] = {
         "ops.phase": (ops.phase, 0, len(graph.phases) - 1),
         "ops.stage": (ops.stage, 0, max(Stage)),
         "ops.forward": (ops.forward, -1, last_op),
         "ops.colocation": (ops.colocation, 0, last_label),
         "ops.reads": (ops.reads.values, 0, last_tensor),
-        "ops.read_bytes": (ops.read_bytes, 0, MAX_BYTES),
+        "ops.read_bytes": (ops.read_bytes, 0, MAX_TENSOR_BYTES),
         "ops.writes": (ops.writes.values, 0, last_tensor),
         "ops.after": (ops.after.values, 0, last_op),
-        "ops.workspace_bytes": (ops.workspace_bytes, 0, MAX_BYTES),
-        "ops.cpu_workspace_bytes": (ops.cpu_workspace_bytes, 0, MAX_BYTES),
-        **{f"ops.time_ms[{kind!r}]": (ms[~np.isnan(ms)], 0, largest) for kind, ms in ops.time_ms.items()},
+        "ops.workspace_bytes": (ops.workspace_bytes, 0, MAX_TENSOR_BYTES),
+        "ops.cpu_workspace_bytes": (ops.cpu_workspace_bytes, 0, MAX_TENSOR_BYTES),
+        **{f"ops.time_ms[{kind!r}]": (ms[~np.isnan(ms)], 0, MAX_TIME_MS) for kind, ms in ops.time_ms.items()},
         "kernels.op": (kernels.op, 0, last_op),
         "kernels.flops": (kernels.flops, 0, largest),
         "kernels.bytes_moved": (kernels.bytes_moved, 0, largest),
         "kernels.dims": (kernels.dims.values, 0, largest),
         "kernels.only": (kernels.only, 0, max(Only)),
         "tensors.role": (tensors.role, 0, max(Role)),
-        "tensors.size_bytes": (tensors.size_bytes, 0, MAX_BYTES),
-        "tensors.cpu_bytes": (tensors.cpu_bytes, 0, MAX_BYTES),
+        "tensors.size_bytes": (tensors.size_bytes, 0, MAX_TENSOR_BYTES),
+        "tensors.cpu_bytes": (tensors.cpu_bytes, 0, MAX_TENSOR_BYTES),
         "tensors.base": (tensors.base, 0, last_tensor),
         "tensors.held_until": (tensors.held_until, -1, last_op),
         "tensors.shapes": (tensors.shapes.values, 0, largest),
         "weights.tensor": (weights.tensor, 0, last_tensor),
         "weights.gradient": (weights.gradient, -1, last_tensor),
-        "weights.state_bytes": (weights.state_bytes, 0, MAX_BYTES),
+        "weights.state_bytes": (weights.state_bytes, 0, MAX_TENSOR_BYTES),
         "weights.colocation": (weights.colocation, 0, last_label),
         "inputs": (_inputs(graph), 0, last_tensor),
         "outputs": (graph.outputs, 0, last_tensor),
@@ -84,7 +82,11 @@ def _ranges(graph: Graph) -> Rules:
         outside = values[~((values >= least) & (values <= most))]
         yield not len(outside), f"{name} has a value out of range: {outside[:1].tolist()}"
     yield (
-        all(0 <= phase.repeats <= MAX_REPEATS for phase in graph.phases),
+        tensors.size_bytes.sum(dtype=np.float64) <= MAX_MEMORY_BYTES,
+        "its tensors' sizes add up to over 4 EiB",
+    )
+    yield (
+        all(1 <= phase.repeats < MAX_REPEATS for phase in graph.phases),
         "a phase's repeats is out of range",
     )
 

@@ -12,7 +12,7 @@ import numpy as np
 from placer.errors import InputError, some_of
 from placer.graph.builder import DraftOp, GraphBuilder, collector_paused
 from placer.graph.graph import ANY_KIND, Graph
-from placer.graph.invariants import MAX_BYTES
+from placer.limits import MAX_TENSOR_BYTES, MAX_TIME_MS, check_op_count
 
 Attributes = Mapping[str, Any]
 
@@ -27,6 +27,7 @@ def from_networkx(digraph: "nx.DiGraph[Any]") -> Graph:
     tensor, and otherwise each edge has its own.
     """
     _check_type(digraph)
+    check_op_count(len(digraph))
     names = _names(digraph)
     builder = GraphBuilder(str(digraph.name or "graph"), "networkx")
     reads: dict[Hashable, list[int]] = {node: [] for node in digraph}
@@ -150,9 +151,9 @@ def _times(attributes: Attributes, owner: str) -> dict[str, float]:
             f"{owner} has no time_ms{others}. Set time_ms to a number, or to {{device kind: ms}}."
         )
     if not isinstance(times, Mapping):
-        return {ANY_KIND: _number(times, "time_ms", owner)}
+        return {ANY_KIND: _time_ms(times, "time_ms", owner)}
     remedy = ", and leave out a kind that cannot run the op"
-    return {str(kind): _number(ms, f"time_ms[{kind!r}]", owner, remedy) for kind, ms in times.items()}
+    return {str(kind): _time_ms(ms, f"time_ms[{kind!r}]", owner, remedy) for kind, ms in times.items()}
 
 
 def _number(value: object, key: str, owner: str, remedy: str = "") -> float:
@@ -167,9 +168,18 @@ def _number(value: object, key: str, owner: str, remedy: str = "") -> float:
     return number
 
 
+def _time_ms(value: object, key: str, owner: str, remedy: str = "") -> float:
+    time_ms = _number(value, key, owner, remedy)
+    if time_ms > MAX_TIME_MS:
+        raise InputError(
+            f"{owner} has {key} = {value!r}, above the limit of {MAX_TIME_MS:g} ms. Check the unit{remedy}."
+        )
+    return time_ms
+
+
 def _size(value: object, key: str, owner: str) -> int:
     size_bytes = round(_number(value, key, owner))
-    if size_bytes > MAX_BYTES:
+    if size_bytes > MAX_TENSOR_BYTES:
         raise InputError(f"{owner} has {key} = {value!r}, above the limit of 1 PiB. Check the unit.")
     return size_bytes
 

@@ -6,8 +6,8 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from placer.errors import InputError
+from placer.limits import MAX_MEMORY_BYTES, MAX_TIME_MS, MIN_RATE_PER_S
 from placer.machine.machine import Device, Fit, Link, Machine, Speed
-from placer.machine.units import MAX_MEMORY_BYTES
 
 _REMEDY = "Write the file again from its source."
 
@@ -34,7 +34,7 @@ def machine_from_dict(document: Any) -> Machine:
             tuple(_device_from_dict(device) for device in document["devices"]),
             {
                 (link["from"], link["to"]): Link(
-                    _rate(link, "bandwidth_bytes_per_s"), _number(link, "latency_ms")
+                    _rate(link, "bandwidth_bytes_per_s"), _time_ms(link, "latency_ms")
                 )
                 for link in document["links"]
             },
@@ -65,7 +65,8 @@ def _device_from_dict(device: Mapping[str, Any]) -> Device:
         _check(type(device[key]) is int and 0 <= device[key] <= MAX_MEMORY_BYTES, device, key)
     _check(all(type(core) is int and core >= 0 for core in device["cores"]), device, "cores")
     margin_bytes = device.get("margin_bytes", 0)  # plans had none at first
-    _check(margin_bytes is None or (type(margin_bytes) is int and margin_bytes >= 0), device, "margin_bytes")
+    is_size = type(margin_bytes) is int and 0 <= margin_bytes <= MAX_MEMORY_BYTES
+    _check(margin_bytes is None or is_size, device, "margin_bytes")
     measured_ms = device.get("measured_ms", {})
     return Device(
         name=device["name"],
@@ -75,7 +76,7 @@ def _device_from_dict(device: Mapping[str, Any]) -> Device:
         speed=None if device["speed"] is None else _speed_from_dict(device["speed"]),
         cores=tuple(device["cores"]),
         margin_bytes=margin_bytes,
-        measured_ms={signature: _number(measured_ms, signature) for signature in measured_ms},
+        measured_ms={signature: _time_ms(measured_ms, signature) for signature in measured_ms},
     )
 
 
@@ -84,7 +85,7 @@ def _speed_from_dict(speed: Mapping[str, Any]) -> Speed:
     return Speed(
         flops_per_s={dtype: _rate(rates, dtype) for dtype in ("float32", *rates)},
         memory_bytes_per_s=_rate(speed, "memory_bytes_per_s"),
-        launch_ms=_number(speed, "launch_ms"),
+        launch_ms=_time_ms(speed, "launch_ms"),
         fit=None if speed.get("fit") is None else _fit_from_dict(speed["fit"]),
         clock_hz=None if speed.get("clock_hz") is None else _rate(speed, "clock_hz"),
         is_calibrated=speed.get("is_calibrated") is True,
@@ -93,7 +94,7 @@ def _speed_from_dict(speed: Mapping[str, Any]) -> Speed:
 
 def _fit_from_dict(fit: Mapping[str, Any]) -> Fit:
     numbers = {
-        field.name: (_number if field.name in ("ramp", "scan", "sweep") else _rate)(fit, field.name)
+        field.name: (_number if field.name in ("ramp", "scan", "sweep") else _above_zero)(fit, field.name)
         for field in fields(Fit)
         if field.type is float
     }
@@ -105,7 +106,17 @@ def _number(table: Mapping[str, Any], key: str) -> float:
     return float(table[key])
 
 
+def _time_ms(table: Mapping[str, Any], key: str) -> float:
+    _check(_number(table, key) <= MAX_TIME_MS, table, key)
+    return float(table[key])
+
+
 def _rate(table: Mapping[str, Any], key: str) -> float:
+    _check(_number(table, key) >= MIN_RATE_PER_S, table, key)
+    return float(table[key])
+
+
+def _above_zero(table: Mapping[str, Any], key: str) -> float:
     _check(_number(table, key) > 0, table, key)
     return float(table[key])
 

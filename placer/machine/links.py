@@ -24,15 +24,17 @@ UNKNOWN_BUS = "pcie4x16"
 
 def pcie_link(bus: str) -> Link:
     """The link of `pcie3x4`, or of `pcie3`, which has 16 lanes."""
-    match = re.fullmatch(
-        r"pcie(?:gen)?([1-5])(?:\.0)?(?:[x×](1|2|4|8|16))?", re.sub(r"[\s_-]", "", bus.lower())
-    )
+    match = re.fullmatch(r"pcie(?:gen)?([1-5])(?:\.0)?(?:[x×](1|2|4|8|16))?", _plain(bus))
     if not match:
         raise InputError(
             f"Unknown link {bus!r}. Use nvlink, or pcie with a generation from 1 to 5 and "
             "1, 2, 4, 8 or 16 lanes, as in pcie4 or pcie3x4."
         )
     return Link(PCIE_X16_BYTES_PER_S[int(match[1])] * int(match[2] or 16) / 16, PCIE_LATENCY_MS)
+
+
+def _plain(bus: str) -> str:
+    return re.sub(r"[\s_-]", "", bus.lower())
 
 
 def default_links(
@@ -45,7 +47,7 @@ def default_links(
     slots: dict[str, Link] = {}
     on_nvlink = set()
     for device, bus in zip(devices, buses or [None] * len(devices), strict=True):
-        if bus is not None and bus.strip().lower() == "nvlink":
+        if bus is not None and _plain(bus) == "nvlink":
             on_nvlink.add(device.name)
             bus = None
         if not device.is_cpu:

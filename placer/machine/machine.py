@@ -7,9 +7,7 @@ from itertools import groupby, permutations
 
 from placer.errors import InputError, format_bytes
 from placer.files import PathLike
-
-MAX_DEVICES = 255
-"""Placements hold a device in a byte, and one value means none."""
+from placer.limits import check_device_count
 
 
 @dataclass(frozen=True)
@@ -125,8 +123,3 @@ class Machine:
         from placer.machine.detect import detect_machine
 
         return detect_machine()
-
-
-def check_device_count(count: int) -> None:
-    if not 1 <= count <= MAX_DEVICES:
-        raise InputError(f"The machine has {count:,} devices. List between 1 and {MAX_DEVICES}.")

@@ -1,18 +1,20 @@
 """Machines in one line, such as `2x rtx3090:12GiB + t4@pcie3x4 + cpu`."""
 
 import re
-import unicodedata
 from typing import NamedTuple
 
 from placer.errors import InputError
+from placer.limits import check_device_count
 from placer.machine import units
 from placer.machine.catalogue import Entry, find_entry, nearest_kinds
 from placer.machine.links import default_links
-from placer.machine.machine import Machine, check_device_count
+from placer.machine.machine import Machine
 
 EXAMPLE = "'2x rtx4090 + cpu:64GiB'"
 
-_COUNT = re.compile(r"(\d{1,9})\s*[x×*](?!eon)\s*", re.IGNORECASE)
+_COUNT = re.compile(r"(\d{1,99})\s*[x×✕*](?!eon)\s*", re.IGNORECASE)
+_MISPLACED_COUNT = re.compile(r"(?P<before>\d{1,3}) (?P<first>.+)|(?P<last>.+?) ?[x×✕*] ?(?P<after>\d{1,3})")
+_QUOTES = "'\"\u2018\u2019\u201c\u201d"
 _TRAILING_SIZE = re.compile(r"[\s-](\d+(?:\.\d+)?\s?gi?b)$", re.IGNORECASE)
 
 
@@ -25,9 +27,11 @@ class _Term(NamedTuple):
 
 def machine_from_spec(spec: str) -> Machine:
     """Terms of the form `[COUNTx] KIND[:MEMORY][@LINK]`, joined by `+`."""
-    texts = [text.strip() for text in unicodedata.normalize("NFKC", spec).lstrip("\ufeff").split("+")]
+    # Windows' command prompt hands single quotes on, and no shell removes curly ones.
+    texts = [text.strip() for text in units.visible(spec).strip().strip(_QUOTES).split("+")]
     if not all(texts):
         raise InputError(f"A device is missing from the machine {spec!r}. Write it like {EXAMPLE}.")
+    check_device_count(len(texts))
     terms = [_term(text) for text in texts]
     check_device_count(sum(term.copies for term in terms))
     each = [term for term in terms for _ in range(term.copies)]
@@ -60,7 +64,7 @@ def _term(text: str) -> _Term:
     entry = find_entry(kind)
     if entry is None:
         raise InputError(
-            f"Unknown device {kind!r}.{nearest_kinds(kind)} Write a machine like {EXAMPLE}, from the kinds "
+            f"Unknown device {kind!r}.{_hint(kind)} Write a machine like {EXAMPLE}, from the kinds "
             "that `placer devices` lists, or describe other kinds in a TOML file."
         )
     if entry.is_cpu and "@" in options:
@@ -72,3 +76,14 @@ def _term(text: str) -> _Term:
         )
     memory_bytes = units.memory_bytes(options[":"]) if ":" in options else None
     return _Term(copies, entry, memory_bytes, options.get("@"))
+
+
+def _hint(kind: str) -> str:
+    """A sentence on what was probably meant, led by a space, or empty."""
+    if kind.lower() in ("gpu", "cuda"):
+        return " Name the card's model."
+    if match := _MISPLACED_COUNT.fullmatch(kind.lower()):
+        count, entry = match["before"] or match["after"], find_entry(match["first"] or match["last"])
+        if entry:
+            return f" Did you mean '{count}x {entry.kind}'?"
+    return nearest_kinds(kind)

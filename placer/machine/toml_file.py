@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 
 from placer.errors import InputError, did_you_mean, some_of
 from placer.files import PathLike, read_text
+from placer.limits import MAX_MACHINE_FILE_BYTES, check_device_count
 from placer.machine import units
 from placer.machine.catalogue import CPU_LAUNCH_MS, GPU_LAUNCH_MS, find_entry, nearest_kinds
 from placer.machine.links import NETWORK_LATENCY_MS, default_links
-from placer.machine.machine import Device, Link, Machine, Speed, check_device_count
+from placer.machine.machine import Device, Link, Machine, Speed
 
 VERSION = 1
 
@@ -31,9 +32,10 @@ T = TypeVar("T")
 def machine_from_toml(path: PathLike) -> Machine:
     """The machine of a file of `[[device]]`, `[[link]]` and `[[network]]` tables."""
     # Text pasted from a web page often has spaces that look plain and are not.
-    text = read_text(path).replace("\N{NO-BREAK SPACE}", " ")
+    text = read_text(path, MAX_MACHINE_FILE_BYTES).replace("\N{NO-BREAK SPACE}", " ")
     try:
         document = tomllib.loads(text)
+        repr(document)  # messages quote values, and Python refuses to spell out an enormous integer
     except (ValueError, RecursionError) as error:
         raise InputError(
             f"{path} is not valid TOML: {error}. Each line is a header such as [[device]], or a key "

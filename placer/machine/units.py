@@ -6,8 +6,7 @@ import unicodedata
 from collections.abc import Mapping
 
 from placer.errors import InputError
-
-MAX_MEMORY_BYTES = 2**62
+from placer.limits import MAX_MEMORY_BYTES, MAX_TIME_MS, MIN_RATE_PER_S
 
 _POWERS = {"k": 1, "m": 2, "g": 3, "t": 4, "p": 5}
 # Memory is sold in binary units whatever the label says: a "24 GB" card has 24 GiB.
@@ -27,7 +26,7 @@ _FLOPS_PER_S = {
 _HZ = {"hz": 1.0, "mhz": 1e6, "ghz": 1e9}
 _MS = {"ns": 1e-6, "us": 1e-3, "\N{GREEK SMALL LETTER MU}s": 1e-3, "ms": 1.0, "s": 1e3}
 
-_QUANTITY = re.compile(r"\+?((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(\D*)")
+_QUANTITY = re.compile(r"\+?((?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d+)?)(\D*+)")
 _BITS_OR_BYTES = re.compile(r"[KMGT]b\s*/\s*s|[KMGTkmgt]bps")
 
 
@@ -58,14 +57,22 @@ def hertz(value: object) -> float:
 
 def milliseconds(value: object) -> float:
     """From `"10 us"` or `"0.5 ms"`. Only zero needs no unit."""
-    return _quantity(value, _MS, "a time", "10 us", bare=None)
+    time_ms = _quantity(value, _MS, "a time", "10 us", bare=None)
+    if time_ms > MAX_TIME_MS:
+        raise InputError(f"{value!r} is longer than the limit of {MAX_TIME_MS:g} ms. Check the unit.")
+    return time_ms
+
+
+def visible(text: str) -> str:
+    """Without the invisible marks and the odd forms of characters that come with pasted text."""
+    return unicodedata.normalize("NFKC", "".join(char for char in text if unicodedata.category(char) != "Cf"))
 
 
 def _quantity(
     value: object, units: Mapping[str, float], what: str, example: str, bare: float | None
 ) -> float:
     """`bare` is the scale of a number that is not text. Text with no unit has probably lost it."""
-    match = _QUANTITY.fullmatch(unicodedata.normalize("NFKC", str(value)).strip().casefold())
+    match = _QUANTITY.fullmatch(visible(str(value)).strip().casefold())
     if match:
         number, unit = float(match[1]), "".join(match[2].split())
         scale = units.get(unit) if isinstance(value, str) else bare
@@ -77,6 +84,8 @@ def _quantity(
 
 
 def _above_zero(rate: float, value: object) -> float:
-    if rate == 0:
-        raise InputError(f"A rate of {value!r} would never finish. Give one above zero.")
+    if rate < MIN_RATE_PER_S:
+        raise InputError(
+            f"A rate of {value!r} would never finish. Give one above zero: {MIN_RATE_PER_S} a second or more."
+        )
     return rate

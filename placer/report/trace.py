@@ -39,14 +39,14 @@ def _process(pid: int, name: str, events: list[Event]) -> list[Event]:
     ] + events
 
 
-def _slice(track: str, name: str, category: str, start_ns: int, finish_ns: int, **args: Any) -> Event:
+def _slice(track: str, name: str, category: str, start_ns: float, finish_ns: float, **args: Any) -> Event:
     times = {"ts": start_ns / 1e3, "dur": (finish_ns - start_ns) / 1e3}
     return {"ph": "X", "name": name, "cat": category, "tid": track, **times, "args": args}
 
 
 def _ns(time_ms: Any) -> Any:
     """Whole nanoseconds, which is what Perfetto keeps, so that neighbours cannot overlap by rounding."""
-    return np.rint(np.asarray(time_ms) * 1e6).astype(np.int64).tolist()
+    return np.rint(np.asarray(time_ms) * 1e6).tolist()
 
 
 def _slices(schedule: Schedule) -> Iterator[Event]:
@@ -73,9 +73,9 @@ def _slices(schedule: Schedule) -> Iterator[Event]:
             yield _slice(name, schedule.names[event], category, starts_ns[event], finishes_ns[event], **args)
 
 
-def _lanes(events: Ints, starts_ns: list[int], finishes_ns: list[int]) -> Iterator[tuple[int, int]]:
+def _lanes(events: Ints, starts_ns: list[float], finishes_ns: list[float]) -> Iterator[tuple[int, int]]:
     """The events that take time, each with a lane. Slices of one track may not overlap, but transfers can."""
-    busy: list[tuple[int, int]] = []
+    busy: list[tuple[float, int]] = []
     for event in sorted(events.tolist(), key=starts_ns.__getitem__):
         if finishes_ns[event] > starts_ns[event]:
             lane = heapq.heappop(busy)[1] if busy and busy[0][0] <= starts_ns[event] else len(busy)

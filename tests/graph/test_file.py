@@ -131,7 +131,7 @@ def test_a_file_opens_after_an_editor_saved_it_again(encoding: str, tmp_path: Pa
         ("kernels.flops.0", None, "kernels.flops has a value out of range"),
         ("tensors.size_bytes.0", -24, "tensors.size_bytes has a value out of range"),
         ("inputs.x", 8, "inputs has a value out of range"),
-        ("phases.0.repeats", -1, "repeats"),
+        ("phases.0.repeats", 0, "repeats"),
         ("ops.names.1", "fc", "two ops have the same name"),
         ("weights.names.0", [], "a weight has no name"),
         ("weights.names.0", ["tied", "tied"], "same name"),

@@ -49,6 +49,8 @@ def test_a_gpu_too_small_for_its_context_has_nothing_free() -> None:
         "\ufeff 2*rtx_4090:24GB + cpu\r\n",
         "2x\N{NO-BREAK SPACE}rtx4090 : 24 gb + cpu",
         "2x RTX 4090 24GB + cpu",
+        "'2x rtx4090 + cpu'",
+        "\u201c\u200b2\u2715 rtx4090:24GB\u200b + cpu\u201d",
         "rtx4090@PCIe 4.0 x16:24G + rtx4090:24576 MiB@pcie4 + cpu",
     ],
 )
@@ -63,7 +65,7 @@ def test_a_link_is_the_slower_ends_pcie() -> None:
 
 
 def test_nvlink_joins_only_the_gpus_that_both_have_it() -> None:
-    machine = Machine.load("2x a100-80gb-sxm@NVLink + a40 + cpu")
+    machine = Machine.load("2x a100-80gb-sxm@NV-Link + a40 + cpu")
     assert [gb_per_s(machine, "cuda:0", other) for other in ("cuda:1", "cuda:2", "cpu")] == [270, 25, 25]
 
 
@@ -82,7 +84,10 @@ def test_cpus_share_memory() -> None:
         ("t4 + + cpu", "A device is missing"),
         ("0x t4", "asks for no devices"),
         ("255x t4 + cpu", "has 256 devices. List between 1 and 255"),
-        ("999999999x t4", "999,999,999 devices"),
+        ("1000000000x t4", "1,000,000,000 devices"),
+        ("RTX 4090 x2", "Did you mean '2x rtx4090'?"),
+        ("2 t4", "Did you mean '2x t4'?"),
+        ("cuda:0", "Name the card's model"),
         ("t4:16", "has no unit"),
         ("t4:-1GiB", "not a memory size"),
         ("t4:1,5GiB", "not a memory size"),

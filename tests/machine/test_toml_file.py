@@ -76,6 +76,7 @@ def test_a_file_is_read_as_people_type_and_save_it(encoding: str, tmp_path: Path
         (GPU.replace("t4", "rtx409"), "not in the catalogue. Did you mean 'rtx4090'?"),
         (GPU + GPU, "2 devices are named 'cuda:0'"),
         (GPU + "memory = -1", "memory: -1 is not a memory size"),
+        pytest.param(GPU + "memory = 0x" + "f" * 5000, "not valid TOML", id="an enormous integer"),
         (GPU + "cores = [0]", "not a CPU"),
         (PAIR + 'cores = "0-3"', "not a list of core numbers"),
         (UNLISTED + 'flops = "1 TFLOP/s"', "needs both figures"),
