@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from placer.errors import InputError
 from placer.files import PathLike
 from placer.graph.graph import Stage
-from placer.graph.onnx_import.model_file import ModelFile, open_model
+from placer.graph.onnx_import.model_file import ModelFile, open_model, stored_tensors
 from placer.graph.onnx_import.nodes import Block, Node, main_block, opset_versions
 from placer.simulator.record import PlanRecord
 
@@ -78,7 +78,7 @@ def add_node(model: ModelProto, node: Node) -> NodeProto:
 @contextmanager
 def drafts(folder: Path, source: ModelFile) -> Iterator[Path]:
     """A folder whose files move into `folder` once all are written. None may replace a file of the source."""
-    kept = {source.path, *map(source.external_file, _tensors(source.proto))}
+    kept = {source.path, *map(source.external_file, stored_tensors(source.proto))}
     try:
         with tempfile.TemporaryDirectory(prefix=".placer-", dir=folder) as drafted:
             yield Path(drafted)
@@ -94,7 +94,7 @@ def drafts(folder: Path, source: ModelFile) -> Iterator[Path]:
 
 def write_model(model: ModelProto, source: ModelFile, path: Path) -> None:
     """Weights that the source keeps in other files go to `path` + ".data". This changes `model`."""
-    tensors = list(_tensors(model))
+    tensors = list(stored_tensors(model))
     is_large = sum(len(tensor.raw_data) for tensor in tensors) > MOST_INLINE_BYTES
     data = path.with_name(f"{path.name}.data")
     with data.open("wb") as stream:
@@ -106,17 +106,6 @@ def write_model(model: ModelProto, source: ModelFile, path: Path) -> None:
     if not data.stat().st_size:
         data.unlink()
     path.write_bytes(model.SerializeToString())
-
-
-def _tensors(message: Any) -> Iterator[TensorProto]:
-    """Every stored tensor: in initializers, attributes, bodies and functions."""
-    if isinstance(message, TensorProto):
-        yield message
-        return
-    for field, value in message.ListFields():
-        if field.message_type is not None and field.message_type.name != "ValueInfoProto":
-            for inner in [value] if hasattr(value, "ListFields") else value:
-                yield from _tensors(inner)
 
 
 def _external_bytes(source: ModelFile, tensor: TensorProto) -> tuple[int, Iterator[bytes]]:

@@ -9,14 +9,25 @@ from itertools import count
 from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, helper
 
 from placer.errors import InputError
+from placer.limits import MAX_OPS
 
-Callers = tuple[tuple[str, str, str], ...]  # functions, by domain, name and overload
+MAX_CALL_DEPTH = 100
+
+Key = tuple[str, str, str]  # a function's domain, name and overload
+Callers = tuple[Key, ...]
 
 
 class Inliner:
     def __init__(self, model: ModelProto) -> None:
         self._functions = {(each.domain, each.name, each.overload): each for each in model.functions}
         self._calls = count()
+        self._sizes: dict[Key, int] = {}
+        # A few functions that each call the next twice are enough to fill any memory.
+        if self._functions and self._size(model.graph.node, ()) > MAX_OPS:
+            raise InputError(
+                f"With its functions expanded, the model has more than {MAX_OPS:,} nodes, which is the "
+                "limit. Place a part of it."
+            )
 
     def inlined(self, nodes: Iterable[NodeProto], callers: Callers) -> list[tuple[NodeProto, Callers]]:
         """The nodes with every call expanded, each beside the functions that it is inside."""
@@ -27,14 +38,34 @@ class Inliner:
             key = (node.domain, node.op_type, node.overload) if self._functions else None
             if key is None or key not in self._functions:
                 done.append((node, inside))
-            elif key in inside:
-                raise InputError(
-                    f"The function {node.op_type!r} calls itself, which ONNX forbids. Export the model again."
-                )
             else:
+                inside = _entered(key, inside)
                 body = _expand(node, self._functions[key], next(self._calls))
-                pending += [(inner, (*inside, key)) for inner in reversed(body)]
+                pending += [(inner, inside) for inner in reversed(body)]
         return done
+
+    def _size(self, nodes: Iterable[NodeProto], callers: Callers) -> int:
+        """How many nodes these stand for, with those of their bodies. Nothing is expanded."""
+        size, pending = 0, list(nodes)
+        while pending:
+            node = pending.pop()
+            key = (node.domain, node.op_type, node.overload)
+            if key in self._functions and key not in self._sizes:
+                self._sizes[key] = self._size(self._functions[key].node, _entered(key, callers))
+            size += self._sizes.get(key) or 1
+            pending += [inner for attribute in node.attribute for inner in attribute.g.node]
+        return size
+
+
+def _entered(key: Key, callers: Callers) -> Callers:
+    if key in callers:
+        raise InputError(f"The function {key[1]!r} calls itself, which ONNX forbids. Export the model again.")
+    if len(callers) >= MAX_CALL_DEPTH:
+        raise InputError(
+            f"The model's functions call each other more than {MAX_CALL_DEPTH} deep, which is the limit. "
+            "Export it without local functions."
+        )
+    return (*callers, key)
 
 
 def _expand(call: NodeProto, function: FunctionProto, number: int) -> list[NodeProto]:

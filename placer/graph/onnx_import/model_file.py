@@ -2,9 +2,11 @@
 
 import math
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import ModelProto, SparseTensorProto, TensorProto, numpy_helper
@@ -12,6 +14,9 @@ from onnx import ModelProto, SparseTensorProto, TensorProto, numpy_helper
 from placer.errors import InputError
 from placer.files import PathLike, existing_file
 from placer.graph.onnx_import.values import INDEX_TYPES, SMALL, Array, Value, packed_bytes
+
+MAX_BODY_DEPTH = 30
+"""protobuf reads messages 100 deep, and each body takes three."""
 
 _MOST_SCALES = 16  # floats decide a shape only as Resize's scales and region, or as Range's limits
 
@@ -129,6 +134,18 @@ def open_model(model: PathLike | ModelProto) -> ModelFile:
     return opened
 
 
+def stored_tensors(message: Any) -> Iterator[TensorProto]:
+    """Every tensor in a model or a graph: in initializers, attributes, bodies and functions."""
+    pending = [message]
+    while pending:
+        if isinstance(message := pending.pop(), TensorProto):
+            yield message
+            continue
+        for described, value in reversed(message.ListFields()):
+            if described.message_type is not None and described.message_type.name != "ValueInfoProto":
+                pending += [value] if hasattr(value, "ListFields") else reversed(value)
+
+
 def _parse(path: Path) -> ModelProto:
     try:
         raw = path.read_bytes()
@@ -144,7 +161,8 @@ def _parse(path: Path) -> ModelProto:
         model.ParseFromString(raw)
     except DecodeError as error:
         raise InputError(
-            f"{path} cannot be parsed: it is cut short, or is not an ONNX model. Download or export it again."
+            f"{path} cannot be parsed: it is cut short, or is not an ONNX model, or nests If, Loop or Scan "
+            f"bodies more than {MAX_BODY_DEPTH} deep. Download or export it again."
         ) from error
     return model
 

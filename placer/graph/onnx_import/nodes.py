@@ -11,6 +11,7 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, helper
 
 from placer.errors import InputError, did_you_mean, some_of
 from placer.graph.onnx_import.functions import Callers, Inliner
+from placer.graph.onnx_import.model_file import MAX_BODY_DEPTH
 from placer.graph.onnx_import.values import Value
 
 MICROSOFT = "com.microsoft."
@@ -82,7 +83,7 @@ MALFORMED = (LookupError, ValueError, TypeError, ArithmeticError)
 
 def main_block(model: ModelProto) -> Block:
     _check_text(model)
-    block = _block(model.graph, Inliner(model), (), count())
+    block = _block(model.graph, Inliner(model), (), count(), 0)
     if block.captures:
         missing = block.captures[0]
         reader = next(
@@ -103,7 +104,9 @@ def _check_text(model: ModelProto) -> None:
     texts = [model.graph.name, *opset_versions(model)]
     texts += [name for function in model.functions for name in (*function.input, *function.output)]
     graphs, nodes = [model.graph], [node for function in model.functions for node in function.node]
+    depths = count()
     while graphs or nodes:
+        _check_depth(next(depths))
         for graph in graphs:
             texts += [*stored_names(graph), *(info.name for info in (*graph.input, *graph.output))]
             nodes += graph.node
@@ -117,6 +120,14 @@ def _check_text(model: ModelProto) -> None:
             raise InputError(
                 f"The model is damaged: the name {text!r} is not text. Download or export it again."
             )
+
+
+def _check_depth(depth: int) -> None:
+    if depth > MAX_BODY_DEPTH:
+        raise InputError(
+            f"The model nests If, Loop or Scan bodies more than {MAX_BODY_DEPTH} deep, which is the limit. "
+            "Export it with flatter control flow."
+        )
 
 
 def opset_versions(model: ModelProto) -> dict[str, int]:
@@ -154,7 +165,10 @@ def unique_names(wanted: Sequence[str], made_up: Sequence[str]) -> list[str]:
     return names
 
 
-def _block(graph: GraphProto, inliner: Inliner, callers: Callers, numbers: Iterator[int]) -> Block:
+def _block(
+    graph: GraphProto, inliner: Inliner, callers: Callers, numbers: Iterator[int], depth: int
+) -> Block:
+    _check_depth(depth)
     inlined = inliner.inlined(graph.node, callers)
     names = unique_names(
         [proto.name for proto, _ in inlined],
@@ -163,7 +177,7 @@ def _block(graph: GraphProto, inliner: Inliner, callers: Callers, numbers: Itera
     nodes = []
     for name, (proto, inside) in zip(names, inlined, strict=True):
         bodies = {
-            attribute.name: _block(attribute.g, inliner, inside, numbers)
+            attribute.name: _block(attribute.g, inliner, inside, numbers, depth + 1)
             for attribute in proto.attribute
             if attribute.type == AttributeProto.GRAPH
         }

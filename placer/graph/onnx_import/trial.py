@@ -6,16 +6,16 @@ import re
 import tempfile
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from google.protobuf.message import EncodeError  # type: ignore[import-untyped, unused-ignore]
-from onnx import AttributeProto, GraphProto, ModelProto, TensorProto, helper
+from onnx import GraphProto, ModelProto, TensorProto, helper
 
-from placer.graph.onnx_import.model_file import ModelFile
+from placer.graph.onnx_import.model_file import ModelFile, stored_tensors
 from placer.graph.onnx_import.nodes import Block, Node, opset_versions
 from placer.graph.onnx_import.values import Array, Value
 
@@ -125,20 +125,9 @@ def _add_nodes(graph: GraphProto, nodes: Iterable[Node]) -> None:
                 _add_nodes(attribute.g, node.bodies[attribute.name].nodes)
 
 
-def _stored_tensors(graph: GraphProto) -> Iterator[TensorProto]:
-    attributes = [attribute for node in graph.node for attribute in node.attribute]
-    yield from graph.initializer
-    yield from (attribute.t for attribute in attributes)
-    for sparse in (*graph.sparse_initializer, *(attribute.sparse_tensor for attribute in attributes)):
-        yield from (sparse.values, sparse.indices)
-    for attribute in attributes:
-        if attribute.type == AttributeProto.GRAPH:
-            yield from _stored_tensors(attribute.g)
-
-
 def external_folder(file: ModelFile, graph: GraphProto) -> str | None:
     """Point external tensors at their real files, as onnxruntime follows no link; return their folder."""
-    external = [each for each in _stored_tensors(graph) if each.data_location == TensorProto.EXTERNAL]
+    external = [each for each in stored_tensors(graph) if each.data_location == TensorProto.EXTERNAL]
     paths = [path for path in map(file.external_file, external) if path is not None]
     if len(paths) < len(external):
         raise TrialError("its external weights are absent")

@@ -14,6 +14,7 @@ from placer.errors import InputError, some_of
 from placer.graph.torch_import.recorder import Recorder
 from placer.graph.torch_import.stand_ins import borrowed
 from placer.graph.torch_import.tensors import named_tensors
+from placer.limits import MAX_MODULE_DEPTH
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class ModuleProgram:
     kwargs: Mapping[str, Any]
 
     def __post_init__(self) -> None:
+        _check_depth(self.model)
         if any(isinstance(module, torch.jit.ScriptModule) for module in self.model.modules()):
             raise InputError(
                 f"{self.name} holds TorchScript, whose calls cannot be seen from Python. "
@@ -99,3 +101,15 @@ def track(module: nn.Module, path: str, running: list[str]) -> None:
 
     module.register_forward_pre_hook(lambda *_: running.append(path), prepend=True)
     module.register_forward_hook(leave, always_call=True)
+
+
+def _check_depth(model: nn.Module) -> None:
+    """torch lists and calls submodules by recursion, so this has to come first."""
+    level = [model]
+    for _ in range(MAX_MODULE_DEPTH + 1):
+        level = list({id(child): child for module in level for child in module.children()}.values())
+    if level:
+        raise InputError(
+            f"{type(model).__name__} nests modules more than {MAX_MODULE_DEPTH} deep, which is the limit, or "
+            "has a module that holds itself. Flatten it, and keep a reference to a parent inside a list."
+        )

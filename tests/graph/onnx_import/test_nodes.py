@@ -1,5 +1,5 @@
 import pytest
-from onnx import helper
+from onnx import AttributeProto, TensorProto, helper
 
 from placer.errors import InputError
 from placer.graph.onnx_import import from_onnx
@@ -74,3 +74,50 @@ def test_a_function_that_calls_itself_is_refused():
     text = f"g (float[2] x) => (y) {{ y = local.F(x) }} {LOCAL} F (a) => (b) {{ b = local.F(a) }}"
     with pytest.raises(InputError, match="'F' calls itself"):
         from_onnx(model_of(text))
+
+
+def nested_branches(depth):
+    model = model_of("g (float[2, 8] x, bool c) => (y) { y = Relu(x) }", w=(8, 8))
+    graph = model.graph
+    del graph.node[:]
+    for level in range(depth):
+        branch = graph.node.add(op_type="If", input=["c"], output=[graph.output[0].name])
+        for name in ("else_branch", "then_branch"):
+            graph = branch.attribute.add(name=name, type=AttributeProto.GRAPH).g
+            graph.output.append(helper.make_tensor_value_info(f"{name}{level}", TensorProto.FLOAT, (2, 8)))
+        branch.attribute[0].g.node.add(op_type="Neg", input=["x"], output=[f"else_branch{level}"])
+    graph.node.add(op_type="MatMul", input=["x", "w"], output=[graph.output[0].name])
+    return model
+
+
+@pytest.mark.parametrize("depth", [31, 400])
+def test_bodies_nest_30_deep_and_no_deeper(tmp_path, depth):
+    for levels in (30, depth):
+        (tmp_path / f"{levels}.onnx").write_bytes(nested_branches(levels).SerializeToString())
+    assert from_onnx(tmp_path / "30.onnx").flops == 2 * 2 * 8 * 8
+    for model in (nested_branches(depth), tmp_path / f"{depth}.onnx"):
+        with pytest.raises(InputError, match="more than 30 deep"):
+            from_onnx(model)
+
+
+def nested_calls(depth, body="b = NEXT(a)"):
+    bodies = [body.replace("NEXT", f"local.F{level}") for level in range(1, depth)] + ["b = Relu(a)"]
+    functions = (f"{LOCAL} F{level} (a) => (b) {{ {text} }}" for level, text in enumerate(bodies))
+    return model_of("g (float[2] x) => (y) { y = local.F0(x) } " + " ".join(functions))
+
+
+def test_functions_nest_100_deep_and_no_deeper():
+    assert from_onnx(nested_calls(100)).ops.kinds == ("Relu",)
+    with pytest.raises(InputError, match="more than 100 deep"):
+        from_onnx(nested_calls(101))
+
+
+def test_bodies_count_towards_their_limit_across_functions():
+    body = "b = If(a) <then_branch = t () => (p) { p = NEXT(a) }, else_branch = e () => (q) { q = Neg(a) }>"
+    with pytest.raises(InputError, match="more than 30 deep"):
+        from_onnx(nested_calls(99, body))
+
+
+def test_functions_that_expand_to_billions_of_nodes_are_refused():
+    with pytest.raises(InputError, match="more than 2,000,000 nodes"):
+        from_onnx(nested_calls(40, "h = NEXT(a)  b = NEXT(h)"))

@@ -52,3 +52,15 @@ def test_files_that_hold_no_exported_program_are_refused_quietly(
         with pytest.raises(InputError, match=r"torch\.export\.save"):
             from_torch(tmp_path / name)
     assert capfd.readouterr().err == ""
+
+
+def test_modules_nest_100_deep_and_no_deeper():
+    model = LAYER
+    for _ in range(100):
+        model = nn.Sequential(model)
+    assert from_torch(model, X).ops.kinds == ("linear",)
+    circular = nn.Sequential(nn.Linear(4, 4))
+    circular[0].parent = circular
+    for refused in (nn.Sequential(model), circular):
+        with pytest.raises(InputError, match="more than 100 deep"):
+            from_torch(refused, X)
