@@ -13,8 +13,9 @@ from placer.export import run_stages
 from placer.export.onnx_files import Source, add_node, drafts, empty_like, matched_source, write_model
 from placer.export.stages import check_nothing_streams, forward_edges, stage_devices
 from placer.files import PathLike
-from placer.graph.onnx_import.importer import _with_shapes
-from placer.graph.onnx_import.nodes import Node, stored_names
+from placer.graph.onnx_import.importer import with_shapes
+from placer.graph.onnx_import.inputs import declared_type
+from placer.graph.onnx_import.nodes import Call, Node, stored_names
 from placer.graph.onnx_import.values import Value
 from placer.simulator.record import PlanRecord
 
@@ -72,17 +73,37 @@ def _live_nodes(nodes: Sequence[Node], outputs: Sequence[str]) -> list[Node]:
 def _types(source: Source, record: PlanRecord) -> dict[str, ValueInfoProto]:
     """The model's own inputs and outputs as it declares them, and any other value with open dimensions."""
     graph, read = source.block.proto, set(_reads(source.block.nodes))
-    containers = {info.name for info in graph.input if not info.type.HasField("tensor_type")}
-    shapes = {name: shape for name, shape in record.graph.input_shapes.items() if name in read - containers}
-    program, _ = _with_shapes(source.file, shapes)
-    found = {value.name: _open_type(value) for call in program.calls for value in call.results}
+    # The graph keeps only a sequence's total size.
+    sequences = {info.name for info in graph.input if info.type.HasField("sequence_type")}
+    shapes = {name: shape for name, shape in record.graph.input_shapes.items() if name in read - sequences}
+    program, _ = with_shapes(source.file, shapes, guessed=sequences)
+    any_rank = {value for value in program.inputs if not value.exact}
+    found = {}
+    for call in program.calls:
+        if _rank_may_vary(call) or not any_rank.isdisjoint(call.operands):
+            any_rank.update(call.results)
+        found |= {value.name: _open_type(value, value not in any_rank) for value in call.results}
     return found | {info.name: info for info in (*graph.output, *graph.input)}
 
 
-def _open_type(value: Value) -> ValueInfoProto:
+def _rank_may_vary(call: Call) -> bool:
+    """Whether other inputs than the planned ones could give a result of another rank."""
+    if call.kind == "If":
+        for outputs in zip(*(body.proto.output for body in call.node.bodies.values()), strict=True):
+            one, other = (declared_type(info.type)[1] for info in outputs)
+            if one is None or other is None or len(one) != len(other):
+                return True
+    if call.kind not in ("Squeeze", "Unsqueeze") and not call.kind.startswith("Reduce"):
+        return False
+    if (axes := call.optional(1)) is not None:
+        return not axes.constant
+    return call.kind == "Squeeze" and call.node.attribute("axes") is None
+
+
+def _open_type(value: Value, has_rank: bool) -> ValueInfoProto:
     if value.items is not None:
         return helper.make_tensor_sequence_value_info(value.name, value.element, None)
-    dims = [None] * len(value.shape) if value.exact else None
+    dims = [None] * len(value.shape) if has_rank and value.exact else None
     return helper.make_tensor_value_info(value.name, value.element, dims)
 
 

@@ -170,3 +170,42 @@ def test_the_onnxruntime_target_takes_the_faster_gpu():
     graph = placer.from_onnx(tangle(), {"batch": 2**18})
     plan = placer.place(graph, "t4 + rtx4090 + cpu", method="heft", target="onnxruntime")
     assert {"cuda:1"} <= set(plan.devices.values()) <= {"cuda:1", "cpu"}
+
+
+SQUEEZE_IF_ONE = """size = Shape<end = 1>(x)  one = Constant<value_ints = [1]>()  single = Equal(size, one)
+    a = If(single) <then_branch = t () => (p) { p = Squeeze(x) }, else_branch = e () => (q) { q = Neg(x) }>"""
+
+
+@pytest.mark.parametrize("first", ["a = Squeeze(x)", SQUEEZE_IF_ONE], ids=["squeeze", "if"])
+def test_a_tensor_whose_rank_depends_on_the_batch_crosses_stages(tmp_path, first):
+    model = model_of(f"g (float[batch, 96] x) => (y) {{ {first}  b = Abs(a)  [last] y = Tanh(b) }}")
+    plan = placer.simulate(placer.from_onnx(model, {"batch": 1}), GPUS, {"*": "cuda:0", "last": "cuda:1"})
+    plan.split_onnx(model, tmp_path)
+    x = feeds()["x"]
+    assert_same(Stages(tmp_path, ON_CPU).run({"x": x}).values(), [np.tanh(abs(x))])
+
+
+def test_a_model_that_takes_a_sequence_of_any_size_is_split(tmp_path):
+    text = "g (seq(float[n, 96]) x) => (y) { a = ConcatFromSequence<axis = 0>(x)  [last] y = Tanh(a) }"
+    plan = placer.simulate(
+        placer.from_onnx(model_of(text), {"n": 4}), GPUS, {"*": "cuda:0", "last": "cuda:1"}
+    )
+    plan.split_onnx(model_of(text), tmp_path)
+    parts = [feeds(2)["x"], feeds(3)["x"]]
+    assert_same(Stages(tmp_path, ON_CPU).run({"x": parts}).values(), [np.tanh(np.vstack(parts))])
+
+
+@pytest.mark.parametrize("export", ["split_onnx", "annotate_onnx"])
+@pytest.mark.parametrize("location", ["../m.bin", "{tmp}/m.bin", "link", "linked/m.bin"])
+def test_no_export_copies_a_file_from_outside_the_models_folder(tmp_path, export, location):
+    model, folder = onnx.load(external(tmp_path), load_external_data=False), tmp_path / "model"
+    folder.mkdir()
+    (folder / "link").symlink_to(tmp_path / "m.bin")
+    (folder / "linked").symlink_to(tmp_path)
+    for tensor in model.graph.initializer:
+        entry = next(entry for entry in tensor.external_data if entry.key == "location")
+        entry.value = location.format(tmp=tmp_path)
+    (folder / "m.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(InputError, match="outside the model's folder"):
+        getattr(planned(tangle(), "cuda:0"), export)(folder / "m.onnx", tmp_path / "out")
+    assert not (tmp_path / "out").exists() or not any((tmp_path / "out").iterdir())

@@ -1,7 +1,7 @@
 """`from_onnx`, and its warning about what had to be estimated."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from onnx import ModelProto
 
@@ -40,7 +40,7 @@ def from_onnx(
     """
     stored, computed = dtype_named(dtype, "dtype"), dtype_named(autocast, "autocast")
     file = open_model(model)
-    program, notes = _with_shapes(file, shapes)
+    program, notes = with_shapes(file, shapes)
     change_precision(program, stored, computed)
     builder = assemble(file.name, program, training)
     graph = builder.build()
@@ -57,9 +57,11 @@ def from_onnx(
     return graph
 
 
-def _with_shapes(file: ModelFile, shapes: Shapes | None) -> tuple[Program, list[str]]:
+def with_shapes(
+    file: ModelFile, shapes: Shapes | None, guessed: Container[str] = ()
+) -> tuple[Program, list[str]]:
     block = main_block(file.proto)
-    inputs, sizes = input_values(block, shapes)
+    inputs, sizes = input_values(block, shapes, guessed)
     program = infer(file, block, inputs, sizes, Trial())
     if not program.estimated:
         return program, []

@@ -1,7 +1,7 @@
 """The shapes of a model's inputs, from what the file declares and what the caller gives."""
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from onnx import TensorProto, TypeProto
@@ -34,8 +34,13 @@ def declared_type(proto: TypeProto) -> tuple[int, Declared | None]:
     )
 
 
-def input_values(block: Block, shapes: Shapes | None) -> tuple[list[Value], dict[str, int]]:
-    """The inputs that are not weights, and the size of each symbolic dimension that was set."""
+def input_values(
+    block: Block, shapes: Shapes | None, guessed: Container[str] = ()
+) -> tuple[list[Value], dict[str, int]]:
+    """The inputs that are not weights, and the size of each symbolic dimension that was set.
+
+    An input in `guessed` may be left open, and is then an estimate.
+    """
     stored = stored_names(block.proto)
     infos = [info for info in block.proto.input if info.name not in stored]
     declared = {info.name: declared_type(info.type)[1] for info in infos}
@@ -52,15 +57,15 @@ def input_values(block: Block, shapes: Shapes | None) -> tuple[list[Value], dict
         for name, dims in resolved.items()
         if name in used and (dims is None or any(isinstance(dim, str) for dim in dims))
     }
-    if unset:
-        raise InputError(_unset_message(unset))
+    if needed := {name: dims for name, dims in unset.items() if name not in guessed}:
+        raise InputError(_unset_message(needed))
     values = []
     for info in infos:
         shape = tuple(dim if isinstance(dim, int) else 1 for dim in resolved[info.name] or ())
         value = Value(declared_type(info.type)[0] or TensorProto.FLOAT, shape)
         if info.type.HasField("sequence_type"):
             value = sequence_of(value.element, (value,))
-        value.name = info.name
+        value.name, value.exact = info.name, info.name not in unset
         values.append(value)
     return values, sizes
 
