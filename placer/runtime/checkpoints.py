@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from placer.errors import InputError, some_of
+from placer.extras import require
 from placer.files import PathLike, read_json
 from placer.graph.hf_import.configs import first_line
 
@@ -57,17 +58,14 @@ def open_checkpoint(source: PathLike, *, may_download: bool) -> Checkpoint:
 
 
 def opened(file: Path) -> Any:
+    safetensors = require("safetensors", "Loading a checkpoint")
     try:
-        from safetensors import SafetensorError, safe_open
-    except ImportError as error:
-        raise InputError('Checkpoints need safetensors. Run: pip install "device-placer[hf]"') from error
-    try:
-        return safe_open(file, "pt")  # type: ignore[no-untyped-call, unused-ignore]
+        return safetensors.safe_open(file, "pt")
     except OSError as error:
         raise InputError(
             f"Cannot read {file}: {first_line(error)} Check that every shard is there."
         ) from error
-    except SafetensorError as error:
+    except safetensors.SafetensorError as error:
         raise InputError(
             f"{file} is cut short, or is not a safetensors file: {first_line(error)} Download it again. "
             f"{_CONVERT}"

@@ -11,24 +11,37 @@ from typing import Any
 import torch
 
 from placer.errors import InputError, did_you_mean
+from placer.extras import require
 from placer.files import read_text
 
 Config = Any
 """A `transformers.PreTrainedConfig`."""
 
+_BUILT_IN = {
+    "_attn_implementation_internal": ("eager", "sdpa", "flex_attention"),
+    "_experts_implementation_internal": ("eager", "auto", "grouped_mm", "batched_mm"),
+}
+"""For any other implementation that a config names, transformers may fetch a kernel from the Hub."""
+
 
 def transformers_package() -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        raise InputError(
-            'Hugging Face models need transformers and accelerate. Run: pip install "device-placer[hf]"'
-        ) from error
-    return transformers
+    return require("transformers", "A Hugging Face model")
 
 
 def read_config(source: object) -> Config:
     """A config of our own, from a config, its dict, its file or folder, or a name on the Hub."""
+    config = _as_written(source)
+    parts = [config]
+    while parts:
+        part = parts.pop()
+        for setting, built_in in _BUILT_IN.items():
+            if getattr(part, setting, None) not in built_in:
+                setattr(part, setting, None)
+        parts += [inner for name in part.sub_configs if (inner := getattr(part, name, None)) is not None]
+    return config
+
+
+def _as_written(source: object) -> Config:
     transformers = transformers_package()
     if isinstance(source, transformers.PreTrainedConfig):
         return copy.deepcopy(source)
@@ -50,7 +63,11 @@ def read_config(source: object) -> Config:
             raise InputError(f"{file} is not valid JSON ({error}). Correct it there.") from error
     try:
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except ImportError as error:
+        raise _lacks_library(name, error) from error
     except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise _brings_code(name) from error
         raise InputError(
             f"Cannot get the config of {name!r}: {first_line(error)}\nCheck the name and the connection. "
             "A gated model needs `hf auth login`. The path of a config.json works too."
@@ -59,9 +76,13 @@ def read_config(source: object) -> Config:
 
 def _from_dict(table: object, title: str) -> Config:
     classes = transformers_package().CONFIG_MAPPING
+    if isinstance(table, Mapping) and "pretrained_cfg" in table:  # timm's own format
+        table = {"model_type": "timm_wrapper", **table}
     kind = table.get("model_type") if isinstance(table, Mapping) else None
     if not isinstance(table, Mapping) or not isinstance(kind, str):
         raise InputError(f"{title} has no model_type. Give the config.json that comes with the model.")
+    if kind not in classes and table.get("auto_map"):
+        raise _brings_code(title)
     if kind not in classes:
         raise InputError(
             f"{title} is of the model_type {kind!r}, which this release of transformers lacks."
@@ -69,8 +90,21 @@ def _from_dict(table: object, title: str) -> Config:
         )
     try:
         return classes[kind].from_dict(copy.deepcopy(dict(table)))
+    except ImportError as error:
+        raise _lacks_library(title, error) from error
     except Exception as error:
         raise InputError(f"{title} is no valid {kind} config: {first_line(error)} Correct it.") from error
+
+
+def _brings_code(title: str) -> InputError:
+    return InputError(
+        f"{title} needs code of its own, which placer never runs. If you trust that code, build the model "
+        "with trust_remote_code=True, and use placer.from_torch."
+    )
+
+
+def _lacks_library(title: str, error: ImportError) -> InputError:
+    return InputError(f"{title} needs a library that does not import. {first_line(error)}")
 
 
 def model_class(config: Config) -> Any:
@@ -99,6 +133,8 @@ def empty_model(config: Config, dtype: torch.dtype) -> Any:
     try:
         with torch.device("meta"):
             model = chosen._from_config(config, dtype=dtype)
+    except ImportError as error:
+        raise _lacks_library(chosen.__name__, error) from error
     except Exception as error:
         raise InputError(
             f"Cannot build {chosen.__name__} from this config: {first_line(error)}\nCheck the config."

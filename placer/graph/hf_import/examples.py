@@ -60,7 +60,9 @@ def _example(model: Any, name: str, batch: int, prompt: int) -> Tensor:
     config = model.config
     if name == "input_ids":
         return token_ids(batch, fitting_length(config, prompt))
-    if name in ("pixel_values", "pixel_values_videos"):
+    if name == "pixel_values" and (timm := _setting(config, "pretrained_cfg")) and "input_size" in timm:
+        shape = tuple(timm["input_size"])
+    elif name in ("pixel_values", "pixel_values_videos"):
         size = _setting(config, "image_size", "crop_size") or IMAGE_SIZE
         frames = _setting(config, "num_frames", "frames_per_clip")
         sides = (size, size) if isinstance(size, int) else tuple(size)

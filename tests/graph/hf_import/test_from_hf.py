@@ -200,5 +200,44 @@ def test_bad_input_names_its_cause(source, options, message):
 
 def test_a_missing_extra_names_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(placer.InputError, match=r"device-placer\[hf\]"):
+    with pytest.raises(placer.InputError, match=r"pip install .*\[hf\]"):
         placer.from_hf(TINY)
+
+
+@pytest.mark.parametrize("kernel", ["kernels-community/flash-attn2", "flash_attention_2"])
+def test_a_config_cannot_have_a_kernel_fetched_from_the_hub(tmp_path, monkeypatch, kernel):
+    def fetch(name, *_, **__):
+        pytest.fail(f"{name} was fetched")
+
+    monkeypatch.setattr("transformers.integrations.hub_kernels.get_kernel", fetch)
+    (tmp_path / "config.json").write_text(json.dumps(TINY | {"attn_implementation": kernel}))
+    assert "scaled_dot_product_attention" in placer.from_hf(tmp_path, prompt=4).ops.kinds
+
+
+def test_a_models_own_code_is_refused_unrun_from_a_folder_and_from_the_hub(tmp_path, monkeypatch):
+    (tmp_path / "own.py").write_text("raise SystemExit('the code ran')")
+    config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModel": "own.Model"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    monkeypatch.setattr(transformers.PreTrainedConfig, "get_config_dict", lambda *_, **__: (config, {}))
+    for source in (tmp_path, "someone/own"):
+        with pytest.raises(placer.InputError, match="code of its own, which placer never runs"):
+            placer.from_hf(source)
+
+
+def test_a_model_that_needs_an_absent_library_names_it(monkeypatch):
+    def build(*_, **__):
+        raise ImportError("This requires the timm library.")
+
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "__init__", build)
+    with pytest.raises(placer.InputError, match=r"needs a library .* timm library\.$"):
+        placer.from_hf(TINY)
+
+
+def test_a_timm_config_is_read_with_its_own_image_size(monkeypatch):
+    """timm is no dependency, so a small ResNet stands in for its wrapper."""
+    resnet = {"depths": [1], "hidden_sizes": [8], "embedding_size": 8}
+    monkeypatch.setitem(transformers.CONFIG_MAPPING._extra_content, "timm_wrapper", transformers.ResNetConfig)
+    graph = placer.from_hf(
+        {"architecture": "resnet", "pretrained_cfg": {"input_size": [3, 40, 24]}, **resnet}
+    )
+    assert graph.input_shapes["pixel_values"] == (1, 3, 40, 24)
