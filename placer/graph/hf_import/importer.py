@@ -11,6 +11,7 @@ from placer.errors import InputError, PlacerError
 from placer.graph.graph import PROMPT, Graph, Outline, Phase
 from placer.graph.hf_import.configs import empty_model, first_line, read_config, transformers_logs_off
 from placer.graph.hf_import.examples import accepts, example_inputs
+from placer.graph.hf_import.finite import AllFinite
 from placer.graph.hf_import.generation import record_generation
 from placer.graph.hf_import.quantization import quantized, read_dtype
 from placer.graph.invariants import MAX_REPEATS, broken_invariant
@@ -50,7 +51,8 @@ def from_hf(
         for name in [name for name in vars(config) if name.endswith(("layerdrop", "apply_spec_augment"))]:
             setattr(config, name, type(getattr(config, name))())  # plan a step that leaves nothing out
         model = empty_model(config, computing)
-        graph = _record(model, int(batch), int(prompt), int(new_tokens), bool(training))
+        with AllFinite():
+            graph = _record(model, int(batch), int(prompt), int(new_tokens), bool(training))
     if problem := broken_invariant(graph):
         raise _cannot_record(model, f"{problem}.")
     return replace(

@@ -241,3 +241,11 @@ def test_a_timm_config_is_read_with_its_own_image_size(monkeypatch):
         {"architecture": "resnet", "pretrained_cfg": {"input_size": [3, 40, 24]}, **resnet}
     )
     assert graph.input_shapes["pixel_values"] == (1, 3, 40, 24)
+
+
+@pytest.mark.parametrize("new_tokens", [0, 2])
+def test_a_check_for_overflow_takes_the_branch_for_finite_values(new_tokens):
+    config = {"model_type": "bart", **WHISPER}
+    kinds = placer.from_hf(config, prompt=4, new_tokens=new_tokens, dtype="float16").ops.kinds
+    assert "isfinite" in kinds
+    assert "clamp" not in kinds
