@@ -66,7 +66,7 @@ def _load(
     homes = {name: checks.torch_device(devices[home]) for names, home in pairs for name in names}
     unapply_scheduled(given)
     before = {name: slot.tensor.device for name, slot in slots_of(model).items() if name in homes}
-    loading.load_weights(model, checkpoint, homes)
+    loading.load_weights(model, checkpoint, homes, record.graph)
     return {name: loading.CPU if device.type == "meta" else device for name, device in before.items()}
 
 

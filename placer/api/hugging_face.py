@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from placer.api.applying import apply
 from placer.api.placing import place
 from placer.api.recording import checked_inputs
-from placer.errors import InputError, NoFitError, did_you_mean, format_bytes
+from placer.errors import InputError, NoFitError, PlacerWarning, did_you_mean, format_bytes
 from placer.files import PathLike
 from placer.graph.hf_import import from_hf
 from placer.graph.hf_import.configs import empty_model, read_config, transformers_logs_off
@@ -59,7 +60,20 @@ def load_hf(
     source = (
         os.path.dirname(source) or "." if os.path.isfile(source) else source
     )  # the folder of a config.json
-    staged_bytes = loading.staging_bytes(model, open_checkpoint(source, may_download=True))
+    checkpoint = open_checkpoint(source, may_download=True)
+    if not (model.training or model.can_generate()) and loading.lacks_head(model, checkpoint):
+        config.architectures = [type(model.base_model).__name__]
+        warnings.warn(
+            f"{source} has no weights for the head of the {type(model).__name__} that its config names, so "
+            f"it is loaded as a {config.architectures[0]}.",
+            PlacerWarning,
+            stacklevel=2,
+        )
+        with transformers_logs_off():
+            model = empty_model(config, dtype).eval()
+        graph = replace(from_hf(config, **recording), name=graph.name)
+        plan = place(graph, machine, **searching)
+    staged_bytes = loading.staging_bytes(model, checkpoint)
     if loading.host_shortfall_bytes(plan._record, staged_bytes):
         try:
             plan = place(graph, _with_room(machine, staged_bytes), **searching)

@@ -4,6 +4,7 @@ import copy
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -12,12 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as registry
 
-from placer.errors import InputError, PlacerError, format_bytes, some_of
+from placer.errors import InputError, PlacerError, PlacerWarning, format_bytes, some_of
 from placer.graph.graph import Graph
 from placer.graph.hf_import.configs import first_line, transformers_logs_off
 from placer.runtime.checkpoints import INDEX, WHOLE, Checkpoint, opened
 from placer.runtime.checks import free_bytes
 from placer.runtime.held import Slot, slots_of
+from placer.runtime.idle_weights import idle_weights
 from placer.simulator.record import PlanRecord
 
 CPU = torch.device("cpu")
@@ -36,6 +38,13 @@ def fix_expert_calls(model: Any, graph: Graph) -> None:
     is_open = is_pretrained(model) and getattr(model.config, "_experts_implementation", None) == "auto"
     if is_open and any("grouped_mm" in kind for kind in set(graph.ops.kinds)):
         model.set_experts_implementation("grouped_mm")
+
+
+def lacks_head(model: Any, checkpoint: Checkpoint) -> bool:
+    """Whether the checkpoint is of the bare encoder, as it is for some whose config names a task."""
+    base = model.base_model
+    has_head = is_pretrained(base) and base.num_parameters() < model.num_parameters()
+    return has_head and all(hasattr(base, key.partition(".")[0]) for key in checkpoint.tensors)
 
 
 def staging_bytes(model: nn.Module, checkpoint: Checkpoint) -> int:
@@ -78,10 +87,13 @@ def check_loading(model: nn.Module, record: PlanRecord, checkpoint: Checkpoint) 
         )
 
 
-def load_weights(model: nn.Module, checkpoint: Checkpoint, homes: Homes) -> None:
+def load_weights(model: nn.Module, checkpoint: Checkpoint, homes: Homes, graph: Graph) -> None:
     """The model's tensors are replaced as the new ones arrive, so no weight is held twice for long."""
     with torch.inference_mode(False), torch.no_grad(), torch.device(CPU):
-        (_through_transformers if is_pretrained(model) else _by_name)(model, checkpoint, homes)
+        if is_pretrained(model):
+            _through_transformers(model, checkpoint, homes, graph)
+        else:
+            _by_name(model, checkpoint, homes)
     for layer in model.modules():
         if isinstance(layer, nn.RNNBase):
             layer._flat_weights = [getattr(layer, name, None) for name in layer._flat_weights_names]
@@ -125,7 +137,7 @@ def _by_name(model: nn.Module, checkpoint: Checkpoint, homes: Homes) -> None:
             _put(slots[key], value.to(homes.get(key, CPU)))
 
 
-def _through_transformers(model: Any, checkpoint: Checkpoint, homes: Homes) -> None:
+def _through_transformers(model: Any, checkpoint: Checkpoint, homes: Homes, graph: Graph) -> None:
     """`from_pretrained` fills a twin, since only it knows how to rename, join and cast what is stored."""
     config, slots = copy.deepcopy(model.config), _tied_slots(model)
     if checkpoint.entry.name not in (WHOLE, INDEX):
@@ -148,8 +160,15 @@ def _through_transformers(model: Any, checkpoint: Checkpoint, homes: Homes) -> N
         raise _mismatch(model, checkpoint, first_line(error).rstrip(".")) from error
     for name, there, here in sorted(report["mismatched_keys"]):
         raise _mismatch(model, checkpoint, f"{name} is {tuple(there)} there and {tuple(here)} here")
-    if report["missing_keys"]:
-        raise _mismatch(model, checkpoint, f"it lacks {some_of(sorted(report['missing_keys']))}")
+    if missing := set(report["missing_keys"]):
+        if needed := missing - idle_weights(graph):
+            raise _mismatch(model, checkpoint, f"it lacks {some_of(sorted(needed))}")
+        warnings.warn(
+            f"{checkpoint.name} lacks {some_of(sorted(missing))}. No output of the planned step depends on "
+            "that, so it is newly initialised, as from_pretrained does. Train it before any other use.",
+            PlacerWarning,
+            stacklevel=5,
+        )
     loaded = slots_of(twin)
     for name in loaded.keys() & slots.keys():
         if loaded[name].tensor is not loaded[slots[name][0].name].tensor and loaded[name].kind == "parameter":

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file, save_model
 from torch import nn
 
 import placer
-from placer.errors import InputError
+from placer.errors import InputError, PlacerWarning
 from tests.lazy_devices import stand_ins
 from tests.lazy_maps import on_stand_ins
 from tests.lazy_memory import peak_bytes
@@ -96,6 +96,33 @@ def test_a_checkpoint_that_lacks_a_weight_is_refused(tmp_path):
     (tmp_path / "x").replace(tmp_path / "model.safetensors")
     with pytest.raises(InputError, match=r"it lacks model\.norm\.weight"):
         placer.load_hf(tmp_path, "cpu", prompt=4, new_tokens=0, method="single")
+
+
+@pytest.mark.parametrize("lacking", ["masked_spec_embed", "pooler"], ids=["never read", "result dropped"])
+def test_a_checkpoint_may_lack_weights_that_no_output_depends_on(tmp_path, lacking):
+    if lacking == "pooler":
+        decoder = hf.BertConfig(**SIZES, **WORDS)
+        config = hf.VisionEncoderDecoderConfig.from_encoder_decoder_configs(fresh("vit").config, decoder)
+        plain = hf.VisionEncoderDecoderModel(config).eval()
+        inputs = {"pixel_values": torch.randn(1, 3, 16, 16), "decoder_input_ids": TOKENS[:1]}
+    else:
+        layers = {"conv_dim": [8], "conv_stride": [320], "conv_kernel": [320], "num_conv_pos_embeddings": 2}
+        plain = hf.Wav2Vec2ForCTC(hf.Wav2Vec2Config(**SIZES, **layers)).eval()
+        inputs = {"input_values": torch.randn(1, 6 * 320)}
+    kept = {key: it for key, it in plain.state_dict().items() if lacking not in key}
+    plain.save_pretrained(tmp_path, state_dict=kept)
+    with pytest.warns(PlacerWarning, match=f"lacks .*{lacking}.* No output"):
+        model = placer.load_hf(tmp_path, MACHINE, rename=RENAME, prompt=6, new_tokens=0, method="single")
+    assert_same(model(**inputs).logits, plain(**inputs).logits)
+
+
+def test_a_bare_encoder_loads_as_one_although_its_config_names_a_head(tmp_path):
+    plain = hf.BertModel(hf.BertConfig(**SIZES, **WORDS)).eval()
+    plain.save_pretrained(tmp_path)
+    hf.BertConfig(**SIZES, **WORDS, architectures=["BertForMaskedLM"]).save_pretrained(tmp_path)
+    with pytest.warns(PlacerWarning, match="loaded as a BertModel"):
+        model = placer.load_hf(tmp_path, MACHINE, rename=RENAME, batch=2, prompt=6, method="single")
+    assert_same(model(TOKENS).last_hidden_state, plain(TOKENS).last_hidden_state)
 
 
 def test_loading_that_would_overflow_the_cpu_is_refused(tmp_path):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from placer.errors import PlacerWarning
-from placer.graph.graph import Graph
+from placer.graph.graph import DECODE, Graph
 from placer.graph.hf_import.generation import CACHE_NAMES
 from placer.graph.torch_import.tensors import named_tensors
 from placer.runtime.eager.boundary import mapped
@@ -79,7 +79,13 @@ class PlannedSizes:
 def planned_sizes(model: nn.Module, graph: Graph) -> PlannedSizes:
     parameters = inspect.signature(model.forward).parameters
     positional = tuple(name for name, it in parameters.items() if it.kind <= it.POSITIONAL_OR_KEYWORD)
-    return PlannedSizes(positional, graph.input_shapes)
+    shapes = dict(graph.input_shapes)
+    steps = sum(phase.repeats for phase in graph.phases if phase.name == DECODE)
+    if steps and "decoder_input_ids" in shapes:
+        # The planned cache has room for a forced start of several tokens, such as Whisper's.
+        batch, length = shapes["decoder_input_ids"]
+        shapes["decoder_input_ids"] = (batch, length + steps)
+    return PlannedSizes(positional, shapes)
 
 
 def _is_larger(shape: tuple[int, ...], planned: tuple[int, ...]) -> bool:

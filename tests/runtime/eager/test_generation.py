@@ -28,6 +28,13 @@ def test_any_plan_for_the_two_phases_generates_the_plain_tokens(name, options):
     assert model.generate(TOKENS, **GREEDY, **options).tolist() == expected.tolist()
 
 
+def test_a_forced_start_warns_only_if_the_planned_cache_cannot_hold_it():
+    model = placed(fresh("t5"), placer.simulate(graph_of("t5"), MACHINE, "cpu"))
+    model(TOKENS, decoder_input_ids=TOKENS[:, : 1 + NEW])  # a model warns only once
+    with pytest.warns(placer.PlacerWarning, match="decoder_input_ids"):
+        model(TOKENS, decoder_input_ids=TOKENS[:, : 2 + NEW])
+
+
 def test_integers_that_are_counted_on_the_cpu_are_counted_as_on_a_gpu():
     model = Model(lambda _, ids: torch.histc(ids.float() if ids.is_cpu else ids.int(), 3, 0, 2))
     ids = torch.tensor([0, 2, 2])
