@@ -78,7 +78,7 @@ def _types(source: Source, record: PlanRecord) -> dict[str, ValueInfoProto]:
     shapes = {name: shape for name, shape in record.graph.input_shapes.items() if name in read - sequences}
     program, _ = with_shapes(source.file, shapes, guessed=sequences)
     any_rank = {value for value in program.inputs if not value.exact}
-    found = {}
+    found: dict[str, ValueInfoProto] = {}
     for call in program.calls:
         if _rank_may_vary(call) or not any_rank.isdisjoint(call.operands):
             any_rank.update(call.results)
