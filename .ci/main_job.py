@@ -45,7 +45,7 @@ def place_and_apply_a_module() -> None:
     inputs = (torch.randn(2, 8, 32), torch.randn(2, 8, 32))
     graph = placer.from_torch(model, inputs, training=True)
     plan = placer.place(graph, MACHINE, evals=2000)
-    assert plan.lower_bound_ms <= plan.step_ms <= plan.baselines["single"]
+    assert plan.lower_bound_ms <= plan.step_ms <= min(filter(None, plan.baselines.values()))
     assert "cuda:0" in f"{plan}\n{plan.explain()}"
     plan.save_trace("trace.json")
     assert json.loads(Path("trace.json").read_text())["traceEvents"]
