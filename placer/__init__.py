@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from placer.api.applying import apply, unapply
     from placer.api.benchmarking import benchmark
     from placer.api.comparing import compare
+    from placer.api.gym import environment
     from placer.api.hugging_face import load_hf
     from placer.api.placing import place
     from placer.api.plan import Plan
@@ -39,6 +40,7 @@ __all__ = [
     "apply",
     "benchmark",
     "compare",
+    "environment",
     "from_hf",
     "from_networkx",
     "from_onnx",
@@ -64,6 +66,7 @@ _MODULES = {
     "Profile": "cost.profile",
     "apply": "api.applying",
     "compare": "api.comparing",
+    "environment": "api.gym",
     "from_hf": "graph.hf_import",
     "from_networkx": "graph.networkx_exchange",
     "from_onnx": "graph.onnx_import",

@@ -15,6 +15,7 @@ import placer
 from placer.api.benchmarking_file import ResultsFile
 from placer.cli import main
 from placer.export.run_stages import Stages
+from placer.rl.policy import load_policy
 from tests.graph.onnx_import.models import model_of
 
 TESTS = Path(__file__).parent
@@ -25,6 +26,7 @@ KEPT = {
     "profile": TESTS / "runtime/profiler/data/profile-v1.json",
     "machine": TESTS / "machine/data/machine-v1.toml",
     "benchmark": TESTS / "api/data/benchmark-v1.json",
+    "policy": TESTS / "rl/data/policy-v1.json",
     "stages": TESTS / "export/data/stages-v1.json",
     "split-spec": TESTS / "export/data/split-spec-v1.json",
 }
@@ -35,6 +37,7 @@ READERS = {
     "plan": (placer.Plan.load, lambda plan: (plan.step_ms, plan.devices["c"]), (5.5, "cuda:1")),
     "profile": (placer.Profile.load, lambda profile: profile.op_ms("t4"), {"0/linear": 1, "1/relu": 8}),
     "machine": (placer.Machine.load, str, "rtx4090 + rtx3060 + prototype + cpu"),
+    "policy": (load_policy, lambda it: (it.done, it.weights.shape), (4, (3, 1004))),
     "benchmark": (ResultsFile, lambda it: it.finished("706334150a9715b773abe63658637c45")["step_ms"], 3),
 }
 

@@ -1,6 +1,7 @@
-"""`auto`: the learner, with annealing beside it, and after annealing and the solver on a small graph."""
+"""`auto`: the learner, after annealing and the solver on a small graph."""
 
-from placer.search.anneal import annealing_turns
+from placer.rl.hierarchical import hierarchical
+from placer.rl.networks import Features
 from placer.search.driver import Candidate, Search
 from placer.search.last_pass import anneal_whole
 from placer.search.listing import ListScheduler
@@ -10,7 +11,7 @@ ANNEALING_SHARE, SOLVING_SHARE = 0.3, 0.4
 """Of the budget, on a small graph."""
 
 
-def auto(search: Search, baselines: list[Candidate]) -> None:
+def auto(search: Search, baselines: list[Candidate], weights: Features | None = None) -> None:
     ops, clock = len(search.problem.graph), search.budget.clock
     if ops <= SMALL_OPS and search.best is not None and search.is_simulated:
         if search.problem.order_is_free:
@@ -23,6 +24,4 @@ def auto(search: Search, baselines: list[Candidate]) -> None:
             solve(search, SOLVING_SHARE)
         baselines = [*baselines, search.best]
     if not search.done:
-        with clock.paused():
-            from placer.rl.hierarchical import hierarchical
-        hierarchical(search, baselines, annealing_turns)
+        hierarchical(search, baselines, weights)

@@ -3,7 +3,9 @@
 import itertools
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -12,6 +14,7 @@ from placer.api.benchmarking_table import COLUMNS, Row, Table
 from placer.api.methods import method_name
 from placer.api.placing import checked_budget, place
 from placer.api.recording import checked_inputs
+from placer.cluster import connected
 from placer.errors import InputError, NoFitError
 from placer.files import PathLike
 from placer.graph.file import graph_to_dict
@@ -20,6 +23,7 @@ from placer.machine.file import machine_to_dict
 from placer.machine.machine import Machine
 from placer.search.driver import Method
 from placer.simulator.problem import ISSUE_MS, OBJECTIVES, check_choice
+from placer.simulator.simulator import one_core
 
 
 def benchmark(
@@ -33,12 +37,14 @@ def benchmark(
     objective: str = "latency",
     runtime: str | None = None,
     results: PathLike | None = None,
+    ray: str | None = None,
     progress: Callable[[Row, int, int], None] | None = None,
 ) -> Table:
     """A row for each run of `place`, failures included. A mapping gives the names that the rows use.
 
     `seeds` is a count or the seeds themselves. Each row is saved in the file `results` as it ends, and a run
     that is already there is not made again. `progress` is called with each row, its number and the total.
+    `ray` is a Ray cluster's address, or "local": the runs are then made side by side, on one core each.
     """
     named_graphs = _named(graphs, "graph", lambda graph: checked_inputs(graph, "cpu")[0].name)
     specs = _named(machines, "machine", lambda it: os.fspath(it) if isinstance(it, os.PathLike) else str(it))
@@ -53,25 +59,50 @@ def benchmark(
     file = None if results is None else ResultsFile(results)
     traits = {name: method_traits(method) for name, method in named_methods.items()}
 
+    def runs(start: Callable[..., Callable[[], Row]]) -> Iterator[tuple[str, Row, Callable[[], Row] | None]]:
+        """Each run's key and names, and what waits for its outcome, unless the file has it."""
+        for graph_name, graph in named_graphs.items():
+            graph_digest = file and digest(graph_to_dict(graph))
+            for machine, method, seed in itertools.product(named_machines, named_methods, seed_list):
+                devices = machine_to_dict(named_machines[machine])
+                key = digest([graph_digest, devices, method, traits[method], seed, limits])
+                names = {"graph": graph_name, "machine": machine, "method": method, "seed": seed}
+                if file is not None and (saved := file.finished(key)):
+                    yield key, saved | names, None
+                else:
+                    outcome = start(graph, named_machines[machine], named_methods[method], seed, settings)
+                    yield key, dict.fromkeys(COLUMNS) | names, outcome
+
     rows: list[Row] = []
     total = len(named_graphs) * len(named_machines) * len(named_methods) * len(seed_list)
-    for graph_name, graph in named_graphs.items():
-        graph_digest = file and digest(graph_to_dict(graph))
-        for machine, method, seed in itertools.product(named_machines, named_methods, seed_list):
-            devices = machine_to_dict(named_machines[machine])
-            key = digest([graph_digest, devices, method, traits[method], seed, limits])
-            names = {"graph": graph_name, "machine": machine, "method": method, "seed": seed}
-            if file is not None and (saved := file.finished(key)):
-                row = saved | names
-            else:
-                outcome = _run(graph, named_machines[machine], named_methods[method], seed, settings)
-                row = dict.fromkeys(COLUMNS) | names | outcome
+    with _starter(ray) as start:
+        for key, row, outcome in list(runs(start)):
+            if outcome is not None:
+                row |= outcome()
                 if file is not None:
                     file.add(key, row)
             rows.append(row)
             if progress is not None:
                 progress(dict(row), len(rows), total)
     return Table(rows)
+
+
+@contextmanager
+def _starter(ray: str | None) -> Iterator[Callable[..., Callable[[], Row]]]:
+    """What takes `_run`'s arguments, and returns what waits for its row."""
+    if ray is None:
+        yield lambda *arguments: partial(_run, *arguments)
+        return
+    with connected(ray) as cluster:
+        yield lambda graph, machine, method, *rest: cluster.start(
+            _run_on_one_core, cluster.share(graph), machine, cluster.share(method), *rest
+        )
+
+
+def _run_on_one_core(*arguments: Any) -> Row:
+    """Ray only counts a task's cores, and would let a search take its neighbours'."""
+    with one_core():
+        return _run(*arguments)
 
 
 def _run(graph: Graph, machine: Machine, method: str | Method, seed: int, settings: Row) -> Row:

@@ -58,7 +58,12 @@ def _rows(document: Any) -> dict[str, Row]:
 
 
 def digest(values: Any) -> str:
-    return hashlib.sha256(json.dumps([_release(), values], sort_keys=True).encode()).hexdigest()[:32]
+    """A fingerprint that also covers placer's version."""
+    return fingerprint([_release(), values])
+
+
+def fingerprint(values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
 
 
 @functools.cache

@@ -20,8 +20,10 @@ class Evaluator(Protocol):
 
     every_sample: bool
 
-    def running(self, problem: Problem) -> AbstractContextManager[Callable[[PlanRecord], float]]:
-        """A function from a plan to its real step time in ms, which is infinite if it runs out of memory."""
+    def running(
+        self, problem: Problem
+    ) -> AbstractContextManager[Callable[[PlanRecord], Callable[[], float]]]:
+        """What asks for a plan's run. Its result waits for the step time in ms: infinite if out of memory."""
 
 
 def run_contest(
@@ -35,10 +37,10 @@ def run_contest(
 ) -> Contest:
     """`entrants` names the baselines that may win. With no `method`, only they can."""
 
-    with evaluator.running(first.problem) as step_ms:
+    with evaluator.running(first.problem) as start:
 
-        def runner(found: Candidate) -> float:
-            return step_ms(record_of(first.problem, found.placement, found.order.ops, found.timeline, 0.0))
+        def runner(found: Candidate) -> Callable[[], float]:
+            return start(record_of(first.problem, found.placement, found.order.ops, found.timeline, 0.0))
 
         contest = Contest(first, runner, seed, on_progress)
         try:

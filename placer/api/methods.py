@@ -4,6 +4,10 @@ import math
 from collections.abc import Callable, Iterator
 from importlib import import_module
 
+from placer.errors import InputError
+from placer.files import PathLike
+from placer.rl.networks import Features
+from placer.rl.policy import load_policy
 from placer.search.accelerate import MODES
 from placer.search.carrying import carried_over
 from placer.search.driver import Budget, Candidate, Method, Search
@@ -21,7 +25,7 @@ BASELINES: dict[str, Method] = {"single": single, "random": random, "heft": heft
 IMPROVERS = {
     "auto": "placer.api.auto:auto",
     "hierarchical": "placer.rl.hierarchical:hierarchical",
-    "anneal": "placer.search.anneal:anneal",
+    "anneal": "placer.search.refine:refine",
 }
 """These start from the baselines, which they take as a second argument. Each is imported on first use."""
 
@@ -53,6 +57,20 @@ def method_name(method: str | Method) -> str:
     return method
 
 
+def policy_weights(policy: PathLike | None, method: str | Method) -> Features | None:
+    if policy is None:
+        return None
+    loaded = load_policy(policy)
+    agent = loaded.course.agent
+    users = ("auto", agent) if agent == "hierarchical" else (agent,)
+    if not isinstance(method, str) or method.partition(":")[0] not in users:
+        raise InputError(
+            f"{policy} is a policy of {agent}, which the method {method_name(method)} cannot use. Use the "
+            f"method {' or '.join(users)}, or leave the policy out."
+        )
+    return loaded.weights
+
+
 def frees_homes(search: Search, method: str | Method) -> bool:
     """Whether the method should get the problem in which each weight is a unit of its own."""
     if not isinstance(method, str):
@@ -82,8 +100,13 @@ def run_method(
     seed: int,
     baselines: dict[str, Candidate],
     start: PlanRecord | None = None,
+    weights: Features | None = None,
 ) -> None:
-    """Fill `baselines` as they finish, so that an interrupt loses none, and then run the method."""
+    """Fill `baselines` as they finish, so that an interrupt loses none, and then run the method.
+
+    `weights` are those of the user's policy.
+    """
+    trained = {} if weights is None else {"weights": weights}
     for name, found in run_baselines(search, seed):
         baselines[name] = found
         if may_win(name, method):
@@ -93,7 +116,7 @@ def run_method(
     elif method.partition(":")[0] in STANDALONE:
         search.stage = method
         name, *options = method.split(":")
-        _load(search, STANDALONE[name])(search, *options)
+        _load(search, STANDALONE[name])(search, *options, **trained)
     elif method in IMPROVERS and search.problem.has_choices:
         own = []
         if start is not None:
@@ -102,7 +125,7 @@ def run_method(
             search.offer(own[0], wins_ties=True)
         own += large_model_starts(search, baselines)
         if not search.done:
-            _load(search, IMPROVERS[method])(search, [*baselines.values(), *own])
+            _load(search, IMPROVERS[method])(search, [*baselines.values(), *own], **trained)
 
 
 def _load(search: Search, address: str) -> Callable[..., None]:

@@ -5,10 +5,19 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from numbers import Integral, Real
+from typing import NamedTuple
 
 from placer.api.assignments import Assignment, read_pins
 from placer.api.measuring import Evaluator, run_contest, with_measurements
-from placer.api.methods import IMPROVERS, frees_homes, may_win, method_name, run_baselines, run_method
+from placer.api.methods import (
+    IMPROVERS,
+    frees_homes,
+    may_win,
+    method_name,
+    policy_weights,
+    run_baselines,
+    run_method,
+)
 from placer.api.plan import Plan
 from placer.api.recording import checked_inputs, record_of
 from placer.api.saving import Saver
@@ -20,6 +29,7 @@ from placer.export.targets import target_limits
 from placer.files import PathLike
 from placer.graph.graph import Graph
 from placer.machine.machine import Machine
+from placer.rl.networks import Features
 from placer.search.accelerate import with_accelerate
 from placer.search.carrying import carried_over, check_same_ops
 from placer.search.clock import Clock
@@ -31,6 +41,14 @@ from placer.simulator.record import PlanRecord, SearchRecord
 from placer.simulator.simulator import Simulator
 
 DEFAULT_SECONDS = 10.0
+
+
+class _Task(NamedTuple):
+    method: str | Method
+    name: str
+    seed: int
+    start: PlanRecord | None
+    weights: Features | None
 
 
 def place(
@@ -50,6 +68,7 @@ def place(
     margin: Margin = None,
     profile: Profile | PathLike | None = None,
     evaluator: Evaluator | None = None,
+    policy: PathLike | None = None,
     progress: Callable[[Progress], None] | None = None,
 ) -> Plan:
     """The fastest plan that `method` finds among those that fit. Raises `NoFitError` if it finds none.
@@ -59,14 +78,14 @@ def place(
     a seed gives the same plan every time. `pin` fixes ops, modules or weights to devices. `start` is an
     earlier plan to improve on, perhaps for another machine. `target` keeps the search to what an export
     format can say. `profile` replaces estimated op times with measured ones, and with an `evaluator` real
-    runs choose the plan.
+    runs choose the plan. `policy` is a file from `placer pretrain`, in place of the shipped one.
     `margin` is the memory to keep free on each device: a share such as 0.1, or a size such as "1 GiB".
     `output` is a file for the plan. A long search also saves its best plan so far there, for `start` to
     resume from. If the last save fails, the `InputError` holds the result as its `plan`.
     """
     graph, machine = checked_inputs(graph, machine, margin)
     machine = with_profile(machine, graph, profile)
-    name = method_name(method)
+    name, weights = method_name(method), policy_weights(policy, method)
     budget = checked_budget(time_limit, evals)
     if not isinstance(seed, Integral) or seed < 0:
         raise InputError(f"The seed is a whole number from 0 up, not {seed!r}.")
@@ -100,10 +119,11 @@ def place(
         limits = target_limits(graph, machine, target)
         search = search_on(machine)
         check_can_fit(search.problem, search.program_order.program)
+        task = _Task(method, name, int(seed), earlier, weights)
         if evaluator is None:
-            record = _simulated(search, method, name, int(seed), earlier, saver)
+            record = _simulated(search, task, saver)
         else:
-            record = _measured(search, method, name, int(seed), earlier, saver, evaluator, search_on, report)
+            record = _measured(search, task, saver, evaluator, search_on, report)
     plan = Plan(with_accelerate(record) if not pin and target in (None, "device-map") else record)
     saver.finish(plan)
     return plan
@@ -122,13 +142,12 @@ def _checked_start(start: Plan | PathLike, graph: Graph, method: str | Method) -
     return record
 
 
-def _simulated(
-    search: Search, method: str | Method, name: str, seed: int, start: PlanRecord | None, saver: Saver
-) -> PlanRecord:
+def _simulated(search: Search, task: _Task, saver: Saver) -> PlanRecord:
+    method, name, seed, start, weights = task
     baselines: dict[str, Candidate] = {}
     saver.watch(search, lambda best: _record(search, best, baselines, _effort(search, name, seed)))
     try:
-        run_method(search, method, seed, baselines, start)
+        run_method(search, method, seed, baselines, start, weights)
         stopped_by = search.stopped_by or "method"
     except KeyboardInterrupt:
         if start is not None:  # it may have come during the baselines, before the start's turn
@@ -149,16 +168,14 @@ def _effort(search: Search, name: str, seed: int, stopped_by: str = "interrupt")
 
 def _measured(
     first: Search,
-    method: str | Method,
-    name: str,
-    seed: int,
-    start: PlanRecord | None,
+    task: _Task,
     saver: Saver,
     evaluator: Evaluator,
     search_on: Callable[[Machine], Search],
     progress: Callable[[Progress], None] | None,
 ) -> PlanRecord:
     """The plan's simulated times are those of the machine as the runs corrected it."""
+    method, name, seed, start, weights = task
     baselines = dict(run_baselines(first, seed))
     entrants = [key for key in baselines if may_win(key, method)]
 
@@ -170,12 +187,14 @@ def _measured(
             )
 
         saver.watch(search, halfway)
-        run_method(search, method, seed, {}, start)
+        run_method(search, method, seed, {}, start, weights)
 
     has_method = entrants != [method]
     contest = run_contest(
         first, evaluator, baselines, entrants, explore if has_method else None, seed, progress
     )
+    if start is not None and contest.stopped_by == "interrupt" and contest.evals == 0:
+        raise KeyboardInterrupt  # the start has had no turn, and a baseline must not replace its file
     if contest.winner is None:
         raise _nothing_found(first, contest.closest, name)
     last = search_on(contest.problem().machine)

@@ -1,6 +1,8 @@
 """The `placer` command. Each subcommand imports what is slow to load only when it runs."""
 
 import gc
+import re
+import sys
 from collections.abc import Sequence
 
 
@@ -9,9 +11,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         from placer.cli.app import app
 
-        app(arguments, prog_name="placer")
+        app(_with_ray_address(sys.argv[1:] if arguments is None else arguments), prog_name="placer")
     except KeyboardInterrupt:
         raise SystemExit(130) from None
     finally:
         if arguments is None:
             gc.freeze()  # the process is ending, and collecting torch's objects would delay that
+
+
+def _with_ray_address(words: Sequence[str]) -> list[str]:
+    """typer has no flag whose value is optional, so a bare `--ray` is given one here."""
+    return [
+        "--ray=local" if word == "--ray" and not re.fullmatch(r"auto|local|ray://.+|.+:\d+", after) else word
+        for word, after in zip(words, [*words[1:], ""], strict=False)
+    ]

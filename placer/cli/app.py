@@ -12,6 +12,7 @@ from placer.cli.devices import devices
 from placer.cli.export import export
 from placer.cli.inspect import inspect
 from placer.cli.place import place
+from placer.cli.pretrain import pretrain
 from placer.cli.profile import profile
 from placer.cli.report import explain, report
 from placer.cli.simulate import simulate
@@ -35,6 +36,7 @@ app.command()(with_exit_codes(devices))
 app.command()(with_exit_codes(profile))
 app.command()(with_exit_codes(calibrate))
 app.command()(with_exit_codes(benchmark))
+app.command()(with_exit_codes(pretrain))
 
 
 def _print_version(wanted: bool) -> None:

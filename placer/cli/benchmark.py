@@ -54,6 +54,7 @@ def benchmark(
     new_tokens: hf_model.NewTokens = None,
     dtype: hf_model.Dtype = None,
     autocast: hf_model.Autocast = None,
+    ray: options.Ray = None,
     as_json: options.Json = False,
 ) -> None:
     """Compare methods, your own among them, on equal budgets.
@@ -83,7 +84,17 @@ def benchmark(
             chosen = {name: _method(name, scripts) for name in dict.fromkeys(names)}
             graphs = {model: load_model(model, train, shapes, optimizer, workload).graph for model in models}
             settings: Row = {"evals": evals, "objective": objective or "latency", "runtime": runtime}
-            run(graphs, devices, chosen, seeds, time_limit, **settings, results=output, progress=report)
+            run(
+                graphs,
+                devices,
+                chosen,
+                seeds,
+                time_limit,
+                **settings,
+                results=output,
+                ray=ray,
+                progress=report,
+            )
     except KeyboardInterrupt:
         remedy = "The same command resumes." if output else "With -o FILE, a benchmark can resume."
         tell(f"Interrupted after {counted(len(rows), 'run')}. {remedy}")

@@ -10,7 +10,7 @@ from placer.cli import options
 from placer.cli.progress import progress_bar
 from placer.cli.terminal import show, tell
 from placer.errors import InputError, did_you_mean
-from placer.files import write_atomically
+from placer.files import check_writable, write_atomically
 from placer.report.text import format_ms
 
 if TYPE_CHECKING:
@@ -76,6 +76,10 @@ def export(
             raise TooFineError("The plan does not fit its machine.", TARGETS[to])
         _write(plan, to, output, model)
     except TooFineError as refusal:
+        if to == "onnx-stages" and output is not None:
+            from placer.export.onnx_stages import made_folder
+
+            check_writable(made_folder(output) / "stages.json")
         tell(f"{refusal.cause}\nSearching again, for the target {TARGETS[to]}.")
         with progress_bar("Starting the search") as progress:
             plan = placer.place(

@@ -70,5 +70,5 @@ def parse_device_map(text: str | None) -> object:
         return text
     try:
         return json.loads(read_text(text))
-    except json.JSONDecodeError as error:
+    except (json.JSONDecodeError, RecursionError) as error:
         raise InputError(f"{text} is not valid JSON ({error}). Correct it there.") from error

@@ -69,6 +69,10 @@ ProfilePath = Annotated[
     str | None,
     Option("--profile", metavar="FILE", help="Op times from `placer profile`, in place of the estimates."),
 ]
+Ray = Annotated[
+    str | None,
+    Option("--ray", metavar="[ADDRESS]", help="Spread the work with Ray. With no address, on this machine."),
+]
 Json = Annotated[bool, Option("--json", help="Print JSON instead of a summary.")]
 
 

@@ -63,6 +63,11 @@ def place(
     every_sample: Annotated[
         bool, Option("--every-sample", help="With --measure, run every placement that the search tries.")
     ] = False,
+    ray: options.Ray = None,
+    policy: Annotated[
+        str | None,
+        Option("--policy", metavar="FILE", help="A policy from `placer pretrain`. Default: the shipped one."),
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Search for the fastest placement that fits.
@@ -78,13 +83,15 @@ def place(
     times = None if profile is None else placer.Profile.load(profile)
     if every_sample and not measure:
         raise InputError("--every-sample says what --measure runs. Add --measure, or leave it out.")
-    options.check_output(output, [model_path(model), machine, profile, *(pins or ())])
+    if ray is not None and not measure:
+        raise InputError("--ray spreads the runs of --measure. Add --measure, or leave it out.")
+    options.check_output(output, [model_path(model), machine, profile, policy, *(pins or ())])
     options.check_choices(runtime, objective)
     pin = options.parse_assignment(pins, "--pin", "devices")
     workload = hf_model.Workload(batch, prompt, new_tokens, dtype, autocast)
     with progress_bar("Reading the model"):
         graph, saved, _ = loaded = load_model(model, train, shapes, optimizer, workload)
-    evaluator = _evaluator(runnable(loaded, model), every_sample) if measure else None
+    evaluator = _evaluator(runnable(loaded, model), every_sample, ray) if measure else None
     if saved is not None:
         devices = devices or saved.machine
         runtime, objective = runtime or saved.runtime, objective or saved.objective
@@ -107,6 +114,7 @@ def place(
                 margin=margin,
                 profile=times,
                 evaluator=evaluator,
+                policy=policy,
                 progress=progress,
             )
     except UnsavedPlanError as error:
@@ -115,7 +123,7 @@ def place(
     show_plan(plan, output, as_json)
 
 
-def _evaluator(step: Mapping[str, Any], every_sample: bool) -> "placer.Measured":
+def _evaluator(step: Mapping[str, Any], every_sample: bool, ray: str | None) -> "placer.Measured":
     from torch import nn
 
     if not isinstance(step["model"], nn.Module):
@@ -124,4 +132,4 @@ def _evaluator(step: Mapping[str, Any], every_sample: bool) -> "placer.Measured"
             "ONNX or an exported model, use `placer profile` and --profile."
         )
     shared = {key: step[key] for key in ("model", "args", "kwargs", "loss", "autocast") if key in step}
-    return placer.Measured(**shared, every_sample=every_sample)
+    return placer.Measured(**shared, every_sample=every_sample, ray=ray)

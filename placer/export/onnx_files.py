@@ -11,7 +11,7 @@ from typing import BinaryIO
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from placer.errors import InputError
-from placer.files import PathLike
+from placer.files import PathLike, flush_to_disk
 from placer.graph.graph import Stage
 from placer.graph.onnx_import.model_file import ModelFile, open_model, stored_tensors
 from placer.graph.onnx_import.nodes import Block, Node, main_block, opset_versions
@@ -86,6 +86,8 @@ def drafts(folder: Path, source: ModelFile) -> Iterator[Path]:
             for target in (folder / name for name in names):
                 if target.exists() and any(file and target.samefile(file) for file in kept):
                     raise InputError(f"Writing {target} would overwrite the model. Choose another name.")
+            for name in names:
+                flush_to_disk(Path(drafted, name))
             for name in names:
                 os.replace(Path(drafted, name), folder / name)
     except OSError as error:

@@ -30,7 +30,7 @@ def split(record: PlanRecord, model: PathLike | ModelProto, folder: PathLike) ->
     stages = {device: [node for node in live if source.devices[node] == device] for device in order}
     stages = {device: nodes for device, nodes in stages.items() if nodes} or {order[0]: []}
     types = _types(source, record)
-    target = _made_folder(folder)
+    target = made_folder(folder)
 
     # An output that no node writes is an input or a weight, and the last stage hands it on.
     unwritten = set(outputs) - {name for node in live for name in node.outputs}
@@ -48,7 +48,7 @@ def split(record: PlanRecord, model: PathLike | ModelProto, folder: PathLike) ->
     return [target / stage["file"] for stage in listed]
 
 
-def _made_folder(folder: PathLike) -> Path:
+def made_folder(folder: PathLike) -> Path:
     path = Path(folder).expanduser()
     try:
         path.mkdir(exist_ok=True)

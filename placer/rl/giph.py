@@ -10,33 +10,33 @@ import networkx as nx
 import torch
 from torch import Tensor, nn
 
-from placer.rl.episodes import NEVER, averaging, feature, train
+from placer.rl.episodes import NEVER, EpisodicAgent, Mover, averaging, feature, train
+from placer.rl.networks import Features
 from placer.rl.tasks import Tasks
 from placer.search.driver import Search
 
 WIDTH, HOPS, PAIR_FEATURES = 12, 2, 9
 
 
-def giph(search: Search) -> None:
-    train(search, GiPH)
+def giph(search: Search, weights: Features | None = None) -> None:
+    train(search, GiPH, weights)
 
 
-class GiPH(nn.Module):
-    """No size of its layers depends on the graph or the machine."""
-
-    def __init__(self, tasks: Tasks) -> None:
+class GiPH(Mover):
+    def __init__(self) -> None:
         super().__init__()
-        self._time, self._memory = (torch.from_numpy(it).float() for it in (tasks.time, tasks.memory))
-        self._log_time = feature(tasks.time)
-        self._source, self._target = torch.from_numpy(tasks.source), torch.from_numpy(tasks.target)
-        self._transfer = torch.from_numpy(tasks.transfer).float()
-        children = nx.to_numpy_array(tasks.digraph())
-        self._neighbours = averaging([children.T, children])
-
         self.pairs = nn.Linear(PAIR_FEATURES, WIDTH)
         self.own = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(HOPS))
         self.messages = nn.ModuleList(nn.Linear(3 * WIDTH, WIDTH) for _ in range(HOPS))
         self.head = nn.Linear(WIDTH, 1)
+
+    def see(self, tasks: Tasks) -> None:
+        self._time, self._memory = (torch.as_tensor(it).float() for it in (tasks.time, tasks.memory))
+        self._log_time = feature(tasks.time)
+        self._source, self._target = torch.as_tensor(tasks.source), torch.as_tensor(tasks.target)
+        self._transfer = torch.as_tensor(tasks.transfer).float()
+        children = nx.to_numpy_array(tasks.digraph())
+        self._neighbours = averaging([children.T, children])
 
     def forward(self, devices: Tensor, moved: Tensor, _: int) -> Tensor:
         placed = nn.functional.one_hot(devices, self._time.shape[1]).float()
@@ -63,3 +63,6 @@ class GiPH(nn.Module):
         columns = [self._log_time.expand_as(placed), transfers, loads.log1p(), fills.clamp(max=2)]
         changes = [column - (column * placed).sum(2, keepdim=True) for column in columns]
         return torch.stack([placed, *columns, *changes], 3)
+
+
+AGENT = EpisodicAgent(GiPH)

@@ -1,72 +1,78 @@
-"""The grouper and the placer. Neither has a size that depends on the graph or the machine."""
+"""The form that the grouper and the placer share: one hidden layer, with a neuron in each vector lane."""
 
-import warnings
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from numpy.typing import NDArray
 
-from placer.rl.features import EDGE_FEATURES, GROUP_FEATURES, KINDS, PAIR_FEATURES, UNIT_FEATURES
+from placer.simulator.jit import compiled, inlined
+from placer.simulator.lanes import LANES, larger, load, store
 
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")  # it warns of notebook widgets and of torch.jit, and we use neither
-    from torch_geometric.nn import SAGEConv
+Features = NDArray[np.float32]
 
 WIDTH = 16
-MOST_LEVELS = 24
-EDGE_LIMIT = 5.0
-"""Edge scores stay within this, so that the noise of sampling always has a say."""
+"""The most hidden neurons."""
 
 
-class Grouper(nn.Module):
-    """Scores each edge of the unit graph for contraction, and each level of grouping."""
+class Network(NamedTuple):
+    """One network's weights for each of several samples, which are the first axis."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.kinds = nn.Embedding(KINDS, WIDTH)
-        self.units = nn.Linear(UNIT_FEATURES, WIDTH)
-        self.neighbours = SAGEConv(WIDTH, WIDTH)
-        self.edges = nn.Linear(EDGE_FEATURES, WIDTH)
-        self.edge_head = nn.Linear(WIDTH, 1, bias=False)
-        self.level_head = nn.Linear(WIDTH, MOST_LEVELS)
+    hidden: Features  # (samples, features, neurons)
+    context: Features  # (samples, features of the whole problem, neurons)
+    head: Features  # (samples, neurons)
+    skip: Features  # (samples, features)
 
-    def forward(self, kinds: Tensor, units: Tensor, edges: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
-        """(edges,) and (MOST_LEVELS,). `ends` is (2, 2 × edges): every edge one way, then the other."""
-        hidden = torch.relu(self.units(units) + self.kinds(kinds))
-        hidden = self.neighbours(hidden, ends)
-        at_ends = hidden.index_select(0, ends[0]).view(2, len(edges), WIDTH).sum(dim=0)
-        edge_scores = self.edge_head(torch.relu(at_ends + self.edges(edges))).squeeze(1)
-        # Only the scores' order matters, so their mean would carry nothing but noise to the gradient.
-        edge_scores = edge_scores - edge_scores.sum() / max(len(edges), 1)
-        return EDGE_LIMIT * torch.tanh(edge_scores / EDGE_LIMIT), self.level_head(
-            torch.tanh(hidden.mean(dim=0))
-        )
+    def packed(self, whole: Features) -> Features:
+        """(samples, features + 3, LANES), for `score`: the features' rows, the bias, the floor and the head.
+
+        One more neuron, with no floor, takes the features straight to the score.
+        """
+        samples, features, neurons = self.hidden.shape
+        table = np.zeros((samples, features + 3, LANES), np.float32)
+        table[:, :features, :neurons], table[:, :features, WIDTH] = self.hidden, self.skip
+        table[:, -3, :neurons], table[:, -2, WIDTH] = whole @ self.context, -1e30
+        table[:, -1, :neurons], table[:, -1, WIDTH] = self.head, 1
+        return table
 
 
-class Placer(nn.Module):
-    """Scores each group against each device: to move there, and to swap with a group that is there."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.groups = nn.Linear(GROUP_FEATURES, WIDTH)
-        self.neighbours = SAGEConv(WIDTH, WIDTH)
-        self.pairs = nn.Linear(PAIR_FEATURES, WIDTH)
-        self.head = nn.Linear(WIDTH, 2)
-
-    def forward(self, groups: Tensor, pairs: Tensor, neighbours: Tensor) -> Tensor:
-        """(groups, devices, 2)."""
-        hidden = self.neighbours(torch.relu(self.groups(groups)), neighbours)
-        scores: Tensor = self.head(torch.relu(self.pairs(pairs) + hidden[:, None]))
-        return scores
+@inlined
+def summed(weights: Features, total: Any, first_row: int, features: Features) -> Any:
+    """Each neuron's `total`, plus what these features give it."""
+    for index in range(len(features)):
+        total = total + features[index] * load(weights, first_row + index)
+    return total
 
 
-def new_networks(rng: np.random.Generator) -> tuple[Grouper, Placer]:
-    """Networks that start with no preference, drawn from `rng` whatever torch's own settings are."""
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-        networks = Grouper().float(), Placer().float()
-    for network in networks:
-        for name, parameter in network.named_parameters():
-            silent = "head" in name or "bias" in name or "kinds" in name
-            values = rng.normal(0, 0 if silent else parameter.shape[-1] ** -0.5, parameter.shape)
-            parameter.detach().copy_(torch.from_numpy(values))
-    return networks
+@inlined
+def bias(weights: Features) -> Any:
+    return load(weights, len(weights) - 3)
+
+
+@inlined
+def score(weights: Features, total: Any, scratch: Features) -> float:
+    """The network's output, from its neurons' totals. `scratch` is (1, LANES)."""
+    store(scratch, 0, larger(total, load(weights, len(weights) - 2)) * load(weights, len(weights) - 1))
+    output = 0.0
+    for neuron in range(WIDTH + 1):
+        output += scratch[0, neuron]
+    return output
+
+
+@compiled
+def score_rows(weights: Features, rows: Features) -> Features:
+    scores, scratch = np.empty(len(rows), np.float32), np.empty((1, LANES), np.float32)
+    for row in range(len(rows)):
+        scores[row] = score(weights, summed(weights, bias(weights), 0, rows[row]), scratch)
+    return scores
+
+
+def score_rows_in_torch(weights: Features, rows: Features, device: str, dtype: str) -> Features:
+    """`score_rows` for every sample at once, on any device and in any precision: (samples, rows)."""
+    import torch
+
+    tables, inputs = (
+        torch.from_numpy(np.ascontiguousarray(it)).to(device, getattr(torch, dtype))
+        for it in (weights[..., : WIDTH + 1], rows)
+    )
+    outputs = torch.maximum(inputs @ tables[:, :-3] + tables[:, -3:-2], tables[:, -2:-1])
+    return (outputs @ tables[:, -1, :, None])[..., 0].float().cpu().numpy()

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from placer.cluster import connected
 from placer.cost.signatures import graph_optimizer
 from placer.errors import InputError, PlacerError, some_of
 from placer.graph.graph import Graph
@@ -35,7 +36,8 @@ class Measured:
     `model`, `args`, `kwargs`, `loss` and `autocast` are those that the graph was made with; the graph says
     whether a step trains, and with which optimizer. A plan's time is the median of `repeats` steps, after
     `warmup` that are discarded. The simulator proposes and only its finalists are run, unless
-    `every_sample` is set. `rename` is that of `apply`.
+    `every_sample` is set. `rename` is that of `apply`. `ray` is a Ray cluster's address, or "local": each
+    of its machines, which must be alike, then runs one plan at a time.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class Measured:
         warmup: int = 2,
         repeats: int = 5,
         rename: Mapping[str, str] | None = None,
+        ray: str | None = None,
     ) -> None:
         check_count("warmup", warmup, 0)
         check_count("repeats", repeats, 1)
@@ -60,21 +63,37 @@ class Measured:
             )
         self.every_sample = every_sample
         self._workload = workload_of(model, args, kwargs, loss, autocast)
-        self._warmup, self._repeats, self._rename = warmup, repeats, rename
+        self._warmup, self._repeats, self._rename, self._ray = warmup, repeats, rename, ray
 
     @contextmanager
-    def running(self, problem: Problem) -> Iterator[Callable[[PlanRecord], float]]:
-        """A function from a plan to its step time in ms, which is infinite if it runs out of memory."""
+    def running(self, problem: Problem) -> Iterator[Callable[[PlanRecord], Callable[[], float]]]:
+        """What asks for a plan's run. Its result waits for the step time in ms: infinite if out of memory."""
         _check_runnable(problem)
         names = checks.renamed_devices(problem.machine, self._rename)
+        model = self._checked_copy(problem.graph, names)
+        if self._ray is None:
+            yield lambda plan: partial(self._step_ms, model, names, plan)
+            return
+        with connected(self._ray) as cluster:
+            # A run takes a whole machine's cores, since a neighbour would disturb its time.
+            shared, cores = cluster.share(self), cluster.least_cores
+            gpus = max(
+                (1 + (torch.device(it).index or 0) for it in names if it.startswith("cuda")), default=0
+            )
+            yield lambda plan: cluster.start(Measured._remote_ms, shared, names, plan, cores=cores, gpus=gpus)
+
+    def _remote_ms(self, names: Sequence[str], plan: PlanRecord) -> float:
+        return self._step_ms(self._checked_copy(plan.graph, names), names, plan)
+
+    def _checked_copy(self, graph: Graph, names: Sequence[str]) -> nn.Module:
         if any(name.startswith("cuda") for name in names) and torch.cuda.is_available():
             torch.cuda.init()  # only then is its random state kept
         with random_state_kept():
-            model = self._workload.copy(CPU, problem.graph.training)
+            model = self._workload.copy(CPU, graph.training)
         checks.check_placeable(model)
-        checks.check_model(model, problem.graph)
-        self._check_inputs(problem.graph)
-        yield partial(self._step_ms, model, names)
+        checks.check_model(model, graph)
+        self._check_inputs(graph)
+        return model
 
     def _check_inputs(self, graph: Graph) -> None:
         given = [tuple(it.shape) for _, it in named_tensors((self._workload.args, self._workload.kwargs))]

@@ -9,13 +9,13 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
 from placer.errors import InputError, NoFitError
+from placer.extras import require
 from placer.graph.graph import Graph
 from placer.machine.machine import Machine
 from placer.search.dispatch import OFFLOADED, dispatched, map_devices, parameters
@@ -28,6 +28,10 @@ MODES = {"accelerate-auto": "auto", "accelerate-sequential": "sequential"}
 
 SHARE = 0.9
 """What it uses of the CPU's memory, in `auto` of a lone GPU's, and for bitsandbytes again of all."""
+
+
+class _PlannerError(InputError):
+    """accelerate's own code failed."""
 
 
 def accelerate_auto(search: Search) -> None:
@@ -44,8 +48,8 @@ def _run(search: Search, name: str) -> None:
     pins = planned_pins(search.problem.graph, search.problem.machine, MODES[name])
     if pins is None:
         raise NoFitError(
-            f"{name} sends weights to the disk, or offloads a model that is quantised or training, which "
-            "cannot run so.\nTry: use the method 'auto', or more or larger devices."
+            f"{name} fails, sends weights to the disk, or offloads a model that is quantised or training, "
+            "which cannot run so.\nTry: use the method 'auto', or more or larger devices."
         )
     if (placement := _placement(search.problem, pins)) is None:
         raise InputError(f"{name} knows no pins or targets, and its map breaks them. Leave them out.")
@@ -116,12 +120,20 @@ def planned_map(graph: Graph, machine: Machine, mode: str) -> dict[str, int | st
             memory = planner.get_balanced_memory(skeleton, memory, unsplit, low_zero=mode == "balanced_low_0")
         if graph.outline.quantizer == "bitsandbytes":
             memory = {word: int(size * SHARE) for word, size in memory.items()}
-        return dict(planner.infer_auto_device_map(skeleton, {OFFLOADED: 0} | memory, unsplit))
+        try:
+            return dict(planner.infer_auto_device_map(skeleton, {OFFLOADED: 0} | memory, unsplit))
+        except IndexError as error:  # as when it has to split the module of a tied weight
+            raise _PlannerError(
+                f"accelerate's planner fails on {graph.name} for this machine. Use the method 'auto'."
+            ) from error
 
 
 def planned_pins(graph: Graph, machine: Machine, mode: str) -> Pins | None:
-    """Where that map puts things. None if it needs a disk, or offloads what cannot run offloaded."""
-    entries = planned_map(graph, machine, mode)
+    """Where that map puts things. None if there is none, it needs a disk, or it offloads what cannot be."""
+    try:
+        entries = planned_map(graph, machine, mode)
+    except _PlannerError:
+        return None
     words = set(entries.values())
     assert graph.outline is not None
     if "disk" in words or (
@@ -132,10 +144,7 @@ def planned_pins(graph: Graph, machine: Machine, mode: str) -> Pins | None:
 
 
 def _planner() -> Any:
-    try:
-        return import_module("accelerate.utils.modeling")
-    except ImportError as error:
-        raise InputError('This needs accelerate. Run: pip install "device-placer[hf]"') from error
+    return require("accelerate.utils.modeling", "Planning as accelerate does")
 
 
 def _skeleton(graph: Graph) -> tuple[Any, list[str]]:

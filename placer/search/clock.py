@@ -4,12 +4,13 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from numba.core import event
 
 
-class Clock(event.Listener):  # type: ignore[misc]
+class Clock:
     def __init__(self) -> None:
         self._started = time.perf_counter()
         self._thread = threading.get_ident()
@@ -22,26 +23,49 @@ class Clock(event.Listener):  # type: ignore[misc]
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        self.on_start(None)
+        self._pause()
         try:
             yield
         finally:
-            self.on_end(None)
+            self._resume()
 
     @contextmanager
     def skipping_compilation(self) -> Iterator[None]:
-        """numba holds its lock while it compiles or reads its cache, and tells listeners of it."""
-        with event.install_listener("numba:compiler_lock", self):
+        token = _skipping.set((*_skipping.get(), self))
+        try:
             yield
+        finally:
+            _skipping.reset(token)
 
-    def on_start(self, _: Any) -> None:
+    def _pause(self) -> None:
         if threading.get_ident() == self._thread:
             if not self._pauses:
                 self._paused_at = time.perf_counter()
             self._pauses += 1
 
-    def on_end(self, _: Any) -> None:
+    def _resume(self) -> None:
         if threading.get_ident() == self._thread:
             self._pauses -= 1
             if not self._pauses:
                 self._started += time.perf_counter() - self._paused_at
+
+
+_skipping: ContextVar[tuple[Clock, ...]] = ContextVar("skipping", default=())
+
+
+class _Compilations(event.Listener):  # type: ignore[misc]
+    """numba holds its lock while it compiles or reads its cache, and tells listeners of it.
+
+    This one stays for good: removing a listener can make another thread's miss an event.
+    """
+
+    def on_start(self, _: Any) -> None:
+        for clock in _skipping.get():
+            clock._pause()
+
+    def on_end(self, _: Any) -> None:
+        for clock in _skipping.get():
+            clock._resume()
+
+
+event.register("numba:compiler_lock", _Compilations())

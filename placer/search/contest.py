@@ -106,6 +106,7 @@ class Contest:
                     Simulator(problem), budget, self._seed + index, lower_bound_ms(problem), report
                 )
                 self._explore(method, search)
+            self.trials.expect(candidate for candidate, _ in search.finalists())
             for candidate, stage in search.finalists():
                 self._report((index + 1) / rounds, "running the finalists")
                 self._enter(self.trials.of(candidate), stage, self.evals)
@@ -120,10 +121,12 @@ class Contest:
         ranked = sorted(self._entrants, key=lambda trial: trial.step_ms)
         contenders = [it for it in ranked if it in ranked[:FINALISTS] or it in self.baselines.values()]
         for _ in range(RUNS_OF_A_CONTENDER - 1):
-            for trial in contenders:
-                if (best := self.winner) and trial.step_ms <= OUT_OF_REACH * best.step_ms:
-                    self._report(1.0, "running the best again")
-                    self.trials.again(trial)
+            reach_ms = OUT_OF_REACH * best.step_ms if (best := self.winner) else -math.inf
+            near = [trial for trial in contenders if trial.step_ms <= reach_ms]
+            self.trials.expect((trial.candidate for trial in near), again=True)
+            for trial in near:
+                self._report(1.0, "running the best again")
+                self.trials.again(trial)
         while (best := self.winner) and len(best.times_ms) < RUNS_OF_A_CONTENDER:
             if best in contenders or all(trial.step_ms == math.inf for trial in contenders):
                 self.trials.again(best)

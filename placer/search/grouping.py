@@ -111,10 +111,15 @@ def contract(graph: UnitGraph, scores: Floats, groups: float, within: Placement 
     """
     if np.isinf(groups):
         return Grouping(np.arange(len(graph.work)), len(graph.work))
-    sizes = np.minimum(graph.work * groups, HEAVIEST_UNIT)
     edges = np.argsort(-scores)
     if within is not None:
         edges = edges[(within[graph.one] == within[graph.other])[edges]]
+    return contract_edges(graph, edges, groups)
+
+
+def contract_edges(graph: UnitGraph, edges: Ints, groups: float) -> Grouping:
+    """Merge along these edges in turn, unless a group would pass 1 / `groups` of the work."""
+    sizes = np.minimum(graph.work * groups, HEAVIEST_UNIT)
     return Grouping(*_contract(graph.one, graph.other, edges, sizes))
 
 

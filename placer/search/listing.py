@@ -132,14 +132,7 @@ def _schedule(
                 transfer_ms = direction.latency_ms[link] + size_bytes * direction.ms_per_byte[link]
                 ready = max(ready, finish_ms[other] + (transfer_ms if size_bytes >= 0 else 0.0))
             duration = time_ms[op, device]
-            span, high = 0, spans[device] - 1
-            while span < high:
-                middle = (span + high) // 2
-                span, high = (
-                    (middle + 1, high) if idle_to[device, middle] < ready + duration else (span, middle)
-                )
-            while max(ready, idle_from[device, span]) + duration > idle_to[device, span]:
-                span += 1
+            span = first_gap(idle_from, idle_to, device, spans[device] - 1, ready, duration)
             start = max(ready, idle_from[device, span])
             missing_bytes = max(0.0, held_bytes[unit] - free_bytes[device]) if is_free else 0.0
             if (missing_bytes, start + duration) < best:
@@ -148,14 +141,28 @@ def _schedule(
         if is_free:
             placement[unit] = chosen
             free_bytes[chosen] -= held_bytes[unit]
-        spans[chosen] = _occupy(
+        spans[chosen] = occupy(
             idle_from[chosen], idle_to[chosen], spans[chosen], chosen_span, start_ms[op], finish_ms[op]
         )
     return start_ms, finish_ms
 
 
 @inlined
-def _occupy(idle_from: Floats, idle_to: Floats, spans: int, span: int, start: float, finish: float) -> int:
+def first_gap(
+    idle_from: Floats, idle_to: Floats, device: int, last: int, ready: float, duration: float
+) -> int:
+    """The first of the device's idle spans that has room for an op."""
+    span, high = 0, last
+    while span < high:
+        middle = (span + high) // 2
+        span, high = (middle + 1, high) if idle_to[device, middle] < ready + duration else (span, middle)
+    while max(ready, idle_from[device, span]) + duration > idle_to[device, span]:
+        span += 1
+    return span
+
+
+@inlined
+def occupy(idle_from: Floats, idle_to: Floats, spans: int, span: int, start: float, finish: float) -> int:
     """Cut `start` to `finish` out of an idle span, and return the new number of spans."""
     before, after = start > idle_from[span], finish < idle_to[span]
     if before and after:

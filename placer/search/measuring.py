@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -11,8 +11,8 @@ from placer.search.driver import Budget, Candidate, Order, Progress, Search
 from placer.simulator.problem import Placement
 from placer.simulator.simulator import Scores, Simulator
 
-Runner = Callable[[Candidate], float]
-"""A placement's real step time in ms, or infinity if it runs out of memory."""
+Runner = Callable[[Candidate], Callable[[], float]]
+"""Asks for a real run. The result waits for the step time in ms, or infinity if it runs out of memory."""
 
 OUT_OF_MEMORY_EXCESS = 0.01
 """A run does not say how far over it was, so it counts as this share of the largest device."""
@@ -37,6 +37,7 @@ class Trials:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._by_key: dict[bytes, Trial] = {}
+        self._asked: dict[bytes, Callable[[], float]] = {}
 
     @property
     def all(self) -> list[Trial]:
@@ -48,11 +49,20 @@ class Trials:
     def of(self, candidate: Candidate) -> Trial:
         trial = self.find(candidate)
         if trial is None:
-            trial = self._by_key[_key(candidate)] = Trial(candidate, [self._runner(candidate)])
+            trial = self._by_key[_key(candidate)] = Trial(candidate, [self._run(candidate)])
         return trial
 
     def again(self, trial: Trial) -> None:
-        trial.times_ms.append(self._runner(trial.candidate))
+        trial.times_ms.append(self._run(trial.candidate))
+
+    def expect(self, candidates: Iterable[Candidate], *, again: bool = False) -> None:
+        """These are about to be run, so a runner with several machines can start on them all."""
+        for candidate in candidates:
+            if _key(candidate) not in self._asked and (again or self.find(candidate) is None):
+                self._asked[_key(candidate)] = self._runner(candidate)
+
+    def _run(self, candidate: Candidate) -> float:
+        return (self._asked.pop(_key(candidate), None) or self._runner(candidate))()
 
 
 def _key(candidate: Candidate) -> bytes:
@@ -79,6 +89,9 @@ class MeasuredSearch(Search):
 
     def score_lanes(self, placements: Placement, order: Order, *, with_memory: bool = True) -> Scores:
         scores = np.full((3, len(placements)), np.inf)
+        affordable = placements[: int(min(len(placements), max(self.budget.evals - self.evals, 0)))]
+        simulated = [] if self.done else [self.exact(placement, order) for placement in affordable]
+        self._trials.expect(it for it in simulated if it.fits and it.cost_ms < math.inf)
         for lane, placement in enumerate(placements):
             if self.done or self.evals >= self.budget.evals:
                 break

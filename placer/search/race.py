@@ -1,6 +1,5 @@
 """Walks from several starts take turns; the slower ones drop out, and one that is stuck starts afresh."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,10 +10,8 @@ from placer.search.effort import Effort
 from placer.search.grouping import UnitGraph
 from placer.search.listing import ListScheduler
 from placer.search.starts import shaken
+from placer.search.turns import move_groups
 from placer.search.walk import Walk, energy_ms
-
-Turn = Callable[[Walk, float], None]
-"""Moves a walk's groups. The second argument is the race's progress, from 0 to 1."""
 
 DROP_OUTS = ((0.08, 3), (0.18, 2), (0.3, 1))
 """From each share of the race on, how many walks are left."""
@@ -43,12 +40,7 @@ class _Runner:
 
 
 def race(
-    search: Search,
-    scheduler: ListScheduler,
-    graph: UnitGraph,
-    starts: list[Candidate],
-    move: Turn,
-    until: float,
+    search: Search, scheduler: ListScheduler, graph: UnitGraph, starts: list[Candidate], until: float
 ) -> None:
     """Run up to the share `until` of the budget."""
     spent, ranked = search.fraction, sorted(starts, key=lambda start: start.cost_ms)
@@ -68,7 +60,7 @@ def race(
             current = _Runner(Walk(search, scheduler, shaken(search, graph, search.best)), current.effort)
         runners.append(current)
         before_ms = current.walk.energy_ms
-        current.effort.turn(current.walk, partial(move, current.walk, progress))
+        current.effort.turn(current.walk, partial(move_groups, graph, current.walk, progress))
         gain_ms = max(before_ms - current.walk.energy_ms, 0)
         current.pace_ms = gain_ms if np.isinf(current.pace_ms) else (current.pace_ms + gain_ms) / 2
         current.idle_turns += 1

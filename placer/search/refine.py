@@ -1,7 +1,6 @@
-"""What `hierarchical` and `anneal` share: the starts, the race between them, and the last pass."""
+"""`anneal`: the starts, a race of annealing walks, and the last pass. `hierarchical` adds drafts."""
 
 from collections.abc import Callable
-from functools import partial
 
 from placer.search.balancing import balance
 from placer.search.companion import companion
@@ -9,7 +8,7 @@ from placer.search.driver import Candidate, Search
 from placer.search.grouping import UnitGraph, unit_graph
 from placer.search.last_pass import local_search, tidy
 from placer.search.listing import ListScheduler
-from placer.search.race import Turn, race
+from placer.search.race import race
 from placer.search.splits import Splitter
 from placer.search.starts import starting_plans
 
@@ -20,20 +19,13 @@ PIPELINE_RACE_UNTIL = 0.3
 """The last pass prices a pipeline's moves some fifty times as fast as the simulator does, so it gets more."""
 
 
-Turns = Callable[[ListScheduler, UnitGraph], Turn]
-"""Makes the function that moves a walk's groups."""
+Drafting = Callable[[Search, ListScheduler, UnitGraph], list[Candidate]]
+"""Spends a part of a search's budget, and returns more plans for the race to start from."""
 
 
-def refine(
-    search: Search, baselines: list[Candidate], stage: str, turns: Turns, helping: Turns | None = None
-) -> None:
-    """`stage` names the race in the history. `helping` is for a companion's race, where there can be one."""
+def refine(search: Search, baselines: list[Candidate], drafting: Drafting | None = None) -> None:
     problem, spent = search.problem, search.fraction
     is_pipelined = problem.objective == "throughput"
-    race_until, last_pass_until = (
-        spent + (1 - spent) * share
-        for share in (PIPELINE_RACE_UNTIL if is_pipelined else RACE_UNTIL, LAST_PASS_UNTIL)
-    )
     scheduler, graph = ListScheduler(problem), unit_graph(problem)
     splitter = Splitter(problem, graph)
     search.stage = "starts"
@@ -41,16 +33,19 @@ def refine(
     if search.best is None or not starts:
         return
 
-    def run(stage: str, turns: Turns, own: Search) -> None:
-        own.stage = stage
-        race(own, scheduler, graph, starts, turns(scheduler, graph), race_until)
+    def run(own: Search) -> None:
+        own.stage = "learning"
+        drafts = [] if drafting is None or own.done else drafting(own, scheduler, graph)
+        own.stage, drafted = "annealing", own.fraction
+        share = PIPELINE_RACE_UNTIL if is_pipelined else RACE_UNTIL
+        race(own, scheduler, graph, starts + drafts, drafted + (1 - drafted) * share)
         own.take_rivals_best()
-        own.stage = "last pass"
+        own.stage, until = "last pass", spent + (1 - spent) * LAST_PASS_UNTIL
         if is_pipelined:
-            balance(own, graph, splitter, last_pass_until)
+            balance(own, graph, splitter, until)
         else:
-            local_search(own, scheduler, graph, last_pass_until)
+            local_search(own, scheduler, graph, until)
 
-    with companion(search, helping and partial(run, "annealing", helping)):
-        run(stage, turns, search)
+    with companion(search, run):
+        run(search)
     tidy(search, graph)

@@ -20,7 +20,7 @@ MOVES_PER_BATCH = 8 * LANES - 1
 COMBINATIONS = 2 * LANES
 
 BATCHES_PER_TURN = 6
-"""The networks cost about as much as this many batches, so they are asked no more often."""
+"""Groupings are drawn anew after this many."""
 
 FEWEST_TURNS = 12
 """A small budget of evaluations is cut into at least this many turns."""
@@ -59,6 +59,10 @@ def sweep_listings(problem: Problem) -> float:
 def energy_ms(candidate: Candidate) -> float:
     """What a walk lowers: the cost, with the tie-break."""
     return candidate.cost_ms + TIE_BREAK * candidate.timeline.busy_ms
+
+
+def is_roomy(problem: Problem, candidate: Candidate) -> bool:
+    return bool((candidate.timeline.peak_bytes <= ROOMY * problem.capacity_bytes).all())
 
 
 class Walk:
@@ -180,9 +184,7 @@ class Walk:
             energy_ms(candidate),
         )
         self._candidate, self._step_ms = candidate, candidate.timeline.step_ms
-        self._is_roomy &= bool(
-            (candidate.timeline.peak_bytes <= ROOMY * self.search.problem.capacity_bytes).all()
-        )
+        self._is_roomy &= is_roomy(self.search.problem, candidate)
 
     def _go(self, placement: Placement, new_energy_ms: float) -> None:
         self.placement, self.energy_ms, self._candidate = placement.copy(), float(new_energy_ms), None

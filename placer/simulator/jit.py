@@ -18,7 +18,10 @@ from placer.files import write_atomically
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_SHARED_SOURCES = ("chance.py", "flows.py", "jit.py", "lanes.py", "program.py", "../search/window.py")
+_SHARED_SOURCES = (
+    *("chance.py", "flows.py", "jit.py", "lanes.py", "program.py"),
+    *("../search/listing.py", "../search/window.py", "../rl/networks.py", "../rl/scene.py"),
+)
 """Kernels in other files build in the constants and operations of these, which numba would not notice."""
 
 

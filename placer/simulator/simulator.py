@@ -3,7 +3,10 @@
 import functools
 import os
 import threading
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,6 +23,8 @@ _RULES = {"ideal": kernels.IDEAL, "scheduled": kernels.SCHEDULED, "eager": kerne
 
 STEPS_PER_THREAD = 20_000
 """Less work than this, in program steps times blocks, is done sooner than a thread wakes."""
+
+_has_one_core = ContextVar("has_one_core", default=False)
 
 
 class Scores(NamedTuple):
@@ -187,7 +192,19 @@ class Simulator:
         return kernels.State(passing, earlier, *tables)
 
 
+@contextmanager
+def one_core() -> Iterator[None]:
+    """Searches that start in the block use no other thread."""
+    token = _has_one_core.set(True)
+    try:
+        yield
+    finally:
+        _has_one_core.reset(token)
+
+
 def usable_cores() -> int:
+    if _has_one_core.get():
+        return 1
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

@@ -138,7 +138,7 @@ def test_a_plan_that_overflows_is_never_saved(path):
 def test_a_measured_search_saves_as_it_goes_too(graph, path, every_sample):
     @contextmanager
     def running(_):
-        yield lambda record: 3 * record.step_ms
+        yield lambda record: lambda: 3 * record.step_ms
 
     def look(_):
         if not halfway and path.exists():

@@ -13,14 +13,14 @@ def sampled_costs_ms(method, monkeypatch):
     """Where each round's episodes end, on a chain whose ops are nine times as fast on one device of four."""
     times_ms = {op: {kind: 1 if kind == "pqrs"[op % 4] else 9 for kind in "pqrs"} for op in range(12)}
     chain = graph_of(times_ms, [(op, op + 1, 0) for op in range(11)])
-    costs_ms, score = [], episodes._Rounds._score
+    costs_ms, score = [], episodes.Rounds._score
 
     def noted(*arguments):
         costs_ms.append(score(*arguments))
         return costs_ms[-1]
 
     with monkeypatch.context() as patch:
-        patch.setattr(episodes._Rounds, "_score", noted)
+        patch.setattr(episodes.Rounds, "_score", noted)
         patch.setattr(episodes, "FROM_THE_BEST", 0)
         patch.setattr("placer.api.placing.lower_bound_ms", lambda _: 0.0)
         placer.place(chain, machine_of(*"pqrs"), method=method, evals=12_000)

@@ -22,8 +22,8 @@ def small_model():
 
 
 def run_once(evaluator, plan):
-    with evaluator.running(make_problem(plan.graph, plan.machine, plan.runtime)) as step_ms:
-        return step_ms(plan._record)
+    with evaluator.running(make_problem(plan.graph, plan.machine, plan.runtime)) as start:
+        return start(plan._record)()
 
 
 def test_a_time_is_the_median_after_the_warm_up(monkeypatch):

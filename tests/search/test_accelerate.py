@@ -81,3 +81,12 @@ def test_the_planner_needs_a_transformers_model():
     graph = placer.from_torch(torch.nn.Linear(4, 4), torch.zeros(4))
     with pytest.raises(placer.InputError, match="from_hf"):
         placer.place(graph, "t4 + cpu", method="accelerate-auto")
+
+
+def test_a_fault_in_its_planner_costs_only_its_own_baselines(monkeypatch):
+    monkeypatch.setattr("accelerate.utils.modeling.infer_auto_device_map", lambda *_: [][0])
+    plan = placer.place(generation("tiny"), "2x t4 + cpu", method="anneal", evals=10)
+    assert plan.fits
+    assert plan.baselines["accelerate-auto"] is None
+    with pytest.raises(placer.InputError, match="planner fails"):
+        placer.simulate(generation("tiny"), "2x t4 + cpu", device_map="auto")

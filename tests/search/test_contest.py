@@ -49,7 +49,7 @@ class Reality:
             self.runs.append(placer.Plan(record))
             return self.twist(self.runs[-1], self.true_ms(self.runs[-1]))
 
-        yield step_ms
+        yield lambda record: lambda: step_ms(record)
 
 
 def exhaustive(search):

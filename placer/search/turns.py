@@ -1,19 +1,13 @@
-"""`anneal`: multi-level simulated annealing, with the learner's starts, orders and last pass.
+"""A walk's turn of moves: multi-level simulated annealing.
 
 Groups come from contracting dear edges first, with noise, and go from coarse to fine. A move sends a group to
 a neighbour's device or to any, alone or in exchange for another.
 """
 
-from functools import partial
-
 import numpy as np
 
-from placer.search.driver import Candidate, Search
 from placer.search.grouping import CUT_PENALTY, UnitGraph, contract, level_prior, levels_for
-from placer.search.listing import ListScheduler
 from placer.search.moves import gather_groups, make_moves
-from placer.search.race import Turn
-from placer.search.refine import refine
 from placer.search.walk import MOVES_PER_BATCH, Walk, heat_at, moves_per_turn
 
 GROUPINGS = 4
@@ -21,15 +15,8 @@ TO_A_NEIGHBOUR, SWAPS = 0.5, 0.4
 """Shares of the moves."""
 
 
-def anneal(search: Search, baselines: list[Candidate]) -> None:
-    refine(search, baselines, "annealing", annealing_turns, annealing_turns)
-
-
-def annealing_turns(_: ListScheduler, graph: UnitGraph) -> Turn:
-    return partial(_turn, graph)
-
-
-def _turn(graph: UnitGraph, walk: Walk, progress: float) -> None:
+def move_groups(graph: UnitGraph, walk: Walk, progress: float) -> None:
+    """`progress` is the race's, from 0 to 1."""
     search, rng, plan = walk.search, walk.search.rng, walk.candidate
     levels = levels_for(search.problem.units)
     odds = np.exp(level_prior(len(levels), progress))

@@ -1,0 +1,118 @@
+"""How fast each sampler pre-trains, where the time goes, and what precision changes.
+
+    python -m benchmarks.samplers [--lessons 60] [--seeds 5] [--device cpu] [--only samplers,precision]
+
+Rates and shares are measured, after each sampler's first lessons, which start its workers. Quality is simulated:
+the best sample's step time over the bound, on lessons of another seed. A spread is half the range over seeds.
+"""
+
+import argparse
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks.workbench import print_table
+from placer.cluster import LOCAL, connected
+from placer.graph.graph import Graph
+from placer.rl import samplers
+from placer.rl.curriculum import random_graph
+from placer.rl.hardware import COMPILED, Hardware
+from placer.rl.hierarchical import AGENT
+from placer.rl.lessons import Tutor
+from placer.rl.policy import Course, Policy
+from placer.rl.pretraining import opened, pretrain
+from placer.rl.settings import own_torch_settings
+from placer.rl.stopwatch import STAGES
+from placer.simulator.simulator import usable_cores
+
+WARM_UP, GRAPHS, EXAM_LESSONS = 8, 24, 10
+
+
+class Run(NamedTuple):
+    samples_per_s: float
+    shares: list[float]  # of the workers' time, by stage
+    policy: Policy
+
+
+def run(tutor: Tutor, sampler: samplers.Sampler) -> Run:
+    samples, seconds, started = 0, np.zeros(len(STAGES)), 0.0
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "policy.json")
+        for policy, outcome in pretrain(opened(tutor.course, path), path, sampler):
+            if policy.done == WARM_UP:
+                started = time.perf_counter()
+            elif policy.done > WARM_UP:
+                samples, seconds = samples + outcome.samples, seconds + list(outcome.seconds.values())
+    return Run(samples / (time.perf_counter() - started), list(seconds / seconds.sum()), policy)
+
+
+def by_sampler(lessons: int) -> Iterator[list[str]]:
+    def row(name: str, sampler: samplers.Sampler) -> list[str]:
+        rate, shares, _ = run(tutor, sampler)
+        rates.append(rate)
+        cells = [f"{rate:,.0f}", f"{rate / rates[0]:.2f}", str(sampler.depth - 1)]
+        return [name, *cells, *(f"{share:.1%}" for share in shares)]
+
+    tutor = Tutor(Course("hierarchical", WARM_UP + lessons, 0, "generated"))
+    rates: list[float] = []
+    with samplers.synchronous(tutor) as sampler:
+        yield row("Synchronous", sampler)
+    shape = AGENT.untrained(np.random.default_rng(0)).shape
+    with samplers.double_buffered(tutor, shape, usable_cores()) as sampler:
+        yield row("Double-buffered", sampler)
+    with connected(LOCAL) as cluster, samplers.on_ray(tutor, cluster) as sampler:
+        yield row("Ray, local", sampler)
+
+
+def by_precision(lessons: int, seeds: int, device: str) -> Iterator[list[str]]:
+    """On graphs that are drawn beforehand, so that tracing them hides no difference."""
+
+    def drawn(seed: int, count: int) -> tuple[Graph, ...]:
+        return tuple(random_graph(np.random.default_rng([seed, index])) for index in range(count))
+
+    graphs, exam = (
+        drawn(1, GRAPHS),
+        Tutor(Course("hierarchical", EXAM_LESSONS, 99, "exam"), drawn(2, EXAM_LESSONS)),
+    )
+    for hardware in dict.fromkeys([COMPILED, Hardware(device, "float32"), Hardware(device, "bfloat16")]):
+        rates, qualities = [], []
+        for seed in range(seeds):
+            tutor = Tutor(Course("hierarchical", WARM_UP + lessons, seed, "drawn"), graphs, hardware)
+            with samplers.synchronous(tutor) as sampler, own_torch_settings():
+                rate, _, policy = run(tutor, sampler)
+            ratios = [
+                it for number in range(EXAM_LESSONS) for it in exam.lesson(number, policy.weights).over_bound
+            ]
+            rates.append(rate)
+            qualities.append(np.exp(np.log(ratios).mean()))
+        speed = f"{np.mean(rates):,.0f} ±{np.ptp(rates) / 2:,.0f}"
+        yield [", ".join(hardware), speed, f"{np.mean(qualities):.3f} ±{np.ptp(qualities) / 2:.3f}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--lessons", type=int, default=60)
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--only", default="samplers,precision")
+    options = parser.parse_args()
+    if "samplers" in options.only:
+        header = [
+            "Sampler",
+            "Samples a second",
+            "Ratio",
+            "Most lag",
+            *(stage.capitalize() for stage in STAGES),
+        ]
+        print_table(header, by_sampler(options.lessons))
+    if "precision" in options.only:
+        rows = by_precision(options.lessons, options.seeds, options.device)
+        print_table(["Networks", "Samples a second", "Quality"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Graphs drawn at random, for pre-training."""
