@@ -2,8 +2,8 @@
 
     python -m benchmarks.samplers [--lessons 60] [--seeds 5] [--device cpu] [--only samplers,precision]
 
-Rates and shares are measured, after each sampler's first lessons, which start its workers. Quality is simulated:
-the best sample's step time over the bound, on lessons of another seed. A spread is half the range over seeds.
+Rates and shares are measured, after the demonstrations and a few lessons. Quality is simulated: the best
+sample's step time over the bound, on lessons of another seed. A spread is half the range over the seeds.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from placer.rl.curriculum import random_graph
 from placer.rl.hardware import COMPILED, Hardware
 from placer.rl.hierarchical import AGENT
 from placer.rl.lessons import Tutor
-from placer.rl.policy import Course, Policy
+from placer.rl.policy import Course, Policy, load_policy
 from placer.rl.pretraining import opened, pretrain
 from placer.rl.settings import own_torch_settings
 from placer.rl.stopwatch import STAGES
@@ -40,14 +40,17 @@ class Run(NamedTuple):
 
 def run(tutor: Tutor, sampler: samplers.Sampler) -> Run:
     samples, seconds, started = 0, np.zeros(len(STAGES)), 0.0
+    first = tutor.course.demonstrations + WARM_UP
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "policy.json")
-        for policy, outcome in pretrain(opened(tutor.course, path), path, sampler):
-            if policy.done == WARM_UP:
+        for done, outcome in pretrain(opened(tutor.course, path), path, sampler):
+            if done == first:
                 started = time.perf_counter()
-            elif policy.done > WARM_UP:
+            elif done > first:
                 samples, seconds = samples + outcome.samples, seconds + list(outcome.seconds.values())
-    return Run(samples / (time.perf_counter() - started), list(seconds / seconds.sum()), policy)
+        return Run(
+            samples / (time.perf_counter() - started), list(seconds / seconds.sum()), load_policy(path)
+        )
 
 
 def by_sampler(lessons: int) -> Iterator[list[str]]:
@@ -76,7 +79,7 @@ def by_precision(lessons: int, seeds: int, device: str) -> Iterator[list[str]]:
 
     graphs, exam = (
         drawn(1, GRAPHS),
-        Tutor(Course("hierarchical", EXAM_LESSONS, 99, "exam"), drawn(2, EXAM_LESSONS)),
+        Tutor(Course("hierarchical", 1, 99, "exam"), drawn(2, EXAM_LESSONS)),
     )
     for hardware in dict.fromkeys([COMPILED, Hardware(device, "float32"), Hardware(device, "bfloat16")]):
         rates, qualities = [], []

@@ -40,8 +40,8 @@ def pretrain(
         str, Option("--agent", metavar="NAME", help="hierarchical (the default), placeto or giph.")
     ] = "hierarchical",
     lessons: Annotated[
-        int, Option("--lessons", metavar="N", min=1, help="How many graphs to draw. Default: 4000.")
-    ] = 4000,
+        int, Option("--lessons", metavar="N", min=1, help="How many graphs to draw. Default: 3000.")
+    ] = 3000,
     seed: Annotated[int, Option("--seed", metavar="N", min=0, help="The random seed.")] = 0,
     workers: Annotated[
         int | None,
@@ -82,11 +82,9 @@ def pretrain(
         sampler = stack.enter_context(_sampler(Tutor(policy.course, graphs, hardware), policy, workers, ray))
         report = _reporter(policy)
         try:
-            for trained, outcome in stack.enter_context(
-                closing(pretraining.pretrain(policy, output, sampler))
-            ):
-                log(trained.done, outcome)
-                report(trained.done, outcome)
+            for done, outcome in stack.enter_context(closing(pretraining.pretrain(policy, output, sampler))):
+                log(done, outcome)
+                report(done, outcome)
         except KeyboardInterrupt:
             tell("\nInterrupted. The same command resumes.")
             raise

@@ -13,6 +13,7 @@ from placer.simulator.problem import Problem, make_problem
 Rng = np.random.Generator
 
 SPEEDS = {
+    "k40": 0.3,
     "p100-16gb-pcie": 0.6,
     "rtx2080ti": 0.8,
     "v100-32gb-pcie": 1.0,

@@ -44,9 +44,36 @@ class State(NamedTuple):
     totals: Floats
 
 
-@compiled
+_NOT_TAUGHT, _NOT_SEEN = np.empty(0, np.uint8), np.empty((0, 0, 0), np.float32)
+
+
 def decode(tables: Tables, sequence: Ints, group: Ints, groups: int, weights: Features) -> Placement:
     """Each unit's device. `sequence` is an order of the ops, and `weights` a packed `Network`."""
+    return _decode(tables, sequence, group, groups, weights, _NOT_TAUGHT, _NOT_SEEN)
+
+
+def observe(tables: Tables, sequence: Ints, group: Ints, groups: int, taught: Placement) -> Features:
+    """(groups, devices, features + 1): what the network would see while the groups go where they are taught.
+
+    The last column is the rule of thumb's score, and minus infinity for a device that is not allowed.
+    """
+    seen = np.zeros((groups, len(tables.speed), PAIR_FEATURES + GROUP_FEATURES + 1), np.float32)
+    seen[..., -1] = -np.inf
+    silent = np.zeros((PAIR_FEATURES + GROUP_FEATURES + 3, LANES), np.float32)
+    _decode(tables, sequence, group, groups, silent, taught, seen)
+    return seen
+
+
+@compiled
+def _decode(
+    tables: Tables,
+    sequence: Ints,
+    group: Ints,
+    groups: int,
+    weights: Features,
+    taught: Placement,
+    seen: Features,
+) -> Placement:
     ops, devices = tables.time_ms.shape
     state = State(
         np.full(len(group), UNPLACED, np.uint8),
@@ -77,7 +104,9 @@ def decode(tables: Tables, sequence: Ints, group: Ints, groups: int, weights: Fe
         if state.placement[unit] == UNPLACED:
             first = head[group[unit]]
             _make_offers(tables, state, op, first, following, group, own, least)
-            device = _choose(tables, state, op, weights, own, least, pair, scratch)
+            device = _choose(tables, state, op, weights, own, least, pair, scratch, seen, group[unit])
+            if len(taught):
+                device = np.int64(taught[unit])
             left -= _assign(tables, state, first, following, device)
             if left == 0:
                 break
@@ -227,6 +256,8 @@ def _choose(
     least: Floats,
     pair: Features,
     scratch: Features,
+    seen: Features,
+    group: int,
 ) -> int:
     """The device with the highest score."""
     offer, fair_ms = state.offer, tables.fair_ms
@@ -260,6 +291,12 @@ def _choose(
         pair[18] = _ratio(offer[FINISH_MS, device] + tables.tail_ms[op] - state.totals[HORIZON_MS], own_ms)
         pair[19] = _ratio(cut_ms, tables.slack_ms[op] + 0.1 * own_ms)
         rule = -3 * pair[LOADED if tables.regime == PIPELINED else LATE] - 10 * pair[OVERFLOWS]
+        if len(seen):
+            for feature in range(PAIR_FEATURES):
+                seen[group, device, feature] = pair[feature]
+            for feature in range(GROUP_FEATURES):
+                seen[group, device, PAIR_FEATURES + feature] = own[feature]
+            seen[group, device, -1] = rule
         total = rule + score(weights, summed(weights, shared, 0, pair), scratch)
         if total > best or best == -np.inf:
             chosen, best = device, total

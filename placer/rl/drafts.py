@@ -46,12 +46,17 @@ class Drafter:
         placers = samples.placer.packed(scene.whole)
         return list(map(Proposal, scores, groups.tolist(), (1 + np.tanh(transfers)).tolist(), placers))
 
+    def sequence(self, transfer_weight: float) -> Ints:
+        """The order in which the placer meets the ops."""
+        scene, scheduler = self.scene, self.scene.scheduler
+        if scene.tables.regime != ORDERED:
+            return self._program_order
+        latency_ms, ms_per_byte = (transfer_weight * each for each in self._link)
+        return scheduler.by_rank(scheduler.upward_ranks(scene.folded_ms, latency_ms, ms_per_byte))
+
     def place(self, proposal: Proposal) -> tuple[Placement, Ints]:
-        """The devices, and the sequence in which the placer met the ops."""
-        scene, scheduler, sequence = self.scene, self.scene.scheduler, self._program_order
-        if scene.tables.regime == ORDERED:
-            latency_ms, ms_per_byte = (proposal.transfer_weight * each for each in self._link)
-            sequence = scheduler.by_rank(scheduler.upward_ranks(scene.folded_ms, latency_ms, ms_per_byte))
+        """The devices, and the sequence."""
+        scene, sequence = self.scene, self.sequence(proposal.transfer_weight)
         kept = np.flatnonzero(proposal.edge_scores > 0)
         edges = kept[np.argsort(-proposal.edge_scores[kept])]
         group, count = contract_edges(scene.graph, edges, proposal.groups)

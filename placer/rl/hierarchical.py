@@ -25,8 +25,8 @@ from placer.search.refine import refine
 SAMPLES, RATE = 16, 1.0
 """Of a round in a search."""
 
-PRACTICE_SAMPLES, PRACTICE_RATE, PRACTICE_DECAY = 32, 0.06, 1e-4
-"""Of a round in pre-training. Without the decay, the weights would outgrow their noise."""
+PRACTICE_SAMPLES, PRACTICE_RATE = 32, 0.015
+"""Of a round in pre-training. At a higher rate, the weights that matter little drift far at random."""
 
 DRAFTING_SHARE = 0.2
 """Of the time that is left after the starts."""
@@ -98,7 +98,7 @@ class _Agent:
         watch.charge("problems")
         learner = Learner(search, drafter, weights, watch)
         learner.round(PRACTICE_SAMPLES, PRACTICE_RATE)
-        return learner.weights - np.float32(1 + PRACTICE_DECAY) * weights
+        return learner.weights - weights
 
 
 AGENT = _Agent()

@@ -27,6 +27,11 @@ class Course:
     seed: int
     graphs: str  # "generated", or a digest of the user's
 
+    @property
+    def demonstrations(self) -> int:
+        """How many of the first lessons are plans to imitate."""
+        return self.lessons // 10 if self.agent == "hierarchical" else 0
+
 
 @dataclass(frozen=True, eq=False)
 class Policy:

@@ -10,6 +10,7 @@ import numpy as np
 from placer.errors import InputError
 from placer.files import PathLike, check_writable
 from placer.rl.agents import agent_named
+from placer.rl.imitation import Demonstration, fitted
 from placer.rl.lessons import Outcome
 from placer.rl.policy import Course, Policy, load_policy, save_policy
 from placer.rl.samplers import Sampler
@@ -32,20 +33,34 @@ def opened(course: Course, path: PathLike) -> Policy:
     return policy
 
 
-def pretrain(policy: Policy, path: PathLike, sampler: Sampler) -> Iterator[tuple[Policy, Outcome]]:
-    """Give the lessons that remain, and yield after each. Outcomes count in order, whichever ends first."""
-    lessons, saved_at = policy.course.lessons, time.monotonic()
-    running: deque[Callable[[], Outcome]] = deque()
+def pretrain(policy: Policy, path: PathLike, sampler: Sampler) -> Iterator[tuple[int, Outcome]]:
+    """Give the lessons that remain, and yield each one's count and outcome, in order.
+
+    Demonstrations reach the weights all at once, so a run that stops among them starts them again.
+    """
+    course, saved_at = policy.course, time.monotonic()
+
+    def outcomes(stop: int) -> Iterator[tuple[int, Outcome]]:
+        running: deque[Callable[[], Outcome]] = deque()
+        for number in range(policy.done, stop):
+            while len(running) < min(sampler.depth, stop - number):
+                running.append(sampler.start(number + len(running), policy.weights))
+            yield number + 1, running.popleft()()
+
     try:
-        while policy.done < lessons:
-            while len(running) < sampler.depth and policy.done + len(running) < lessons:
-                running.append(sampler.start(policy.done + len(running), policy.weights))
-            outcome = running.popleft()()
-            rate = np.float32(min(1, 1.5 * (1 - policy.done / lessons)))
-            policy = Policy(policy.course, policy.done + 1, policy.weights + rate * outcome.change)
+        if policy.done < course.demonstrations:
+            shown: list[Demonstration] = []
+            for done, outcome in outcomes(course.demonstrations):
+                shown += outcome.demonstrations
+                yield done, outcome
+            weights = fitted(policy.weights, shown, np.random.default_rng(course.seed))
+            policy = Policy(course, course.demonstrations, weights)
+        for done, outcome in outcomes(course.lessons):
+            rate = np.float32(min(1, 1.5 * (1 - policy.done / course.lessons)))
+            policy = Policy(course, done, policy.weights + rate * outcome.change)
             if time.monotonic() - saved_at >= SAVE_SECONDS:
                 save_policy(policy, path)
                 saved_at = time.monotonic()
-            yield policy, outcome
+            yield done, outcome
     finally:
         save_policy(policy, path)

@@ -19,7 +19,7 @@ from placer.rl.scene import EDGE_FEATURES, WHOLE_FEATURES
 
 EDGE_WIDTH, SETTINGS = 8, 4
 
-SPREAD = 0.5
+SPREAD = 0.3
 """The noise's standard deviation."""
 
 ELITE = 0.2
@@ -36,13 +36,16 @@ _LAYERS = [  # a shape, what the vector's entries are multiplied by, and whether
     ((PAIR_FEATURES + GROUP_FEATURES,), 1.0, False),
     ((WHOLE_FEATURES, SETTINGS), 1.0, False),
 ]
-_SHAPES, _SCALES, _STARTS_AT_RANDOM = zip(*_LAYERS, strict=True)
-_SIZES = [math.prod(shape) for shape in _SHAPES]
-_SCALE = np.repeat(_SCALES, _SIZES).astype(np.float32)
+LAYER_SHAPES, LAYER_SCALES, _STARTS_AT_RANDOM = zip(*_LAYERS, strict=True)
+_SIZES = [math.prod(shape) for shape in LAYER_SHAPES]
+_SCALE = np.repeat(LAYER_SCALES, _SIZES).astype(np.float32)
 
 SIZE = sum(_SIZES)
 PLACER = slice(sum(_SIZES[:4]), sum(_SIZES[:8]))
 """The placer's part of the vector. The rest is the grouper's."""
+
+LEVEL = PLACER.stop
+"""The entry that sets the level of grouping, whatever the problem."""
 
 
 class Samples(NamedTuple):
@@ -54,7 +57,7 @@ class Samples(NamedTuple):
 def unpacked(vectors: Features) -> Samples:
     """From (samples, SIZE)."""
     parts = np.split(vectors * _SCALE, np.cumsum(_SIZES)[:-1], axis=1)
-    layers = [part.reshape(-1, *shape) for part, shape in zip(parts, _SHAPES, strict=True)]
+    layers = [part.reshape(-1, *shape) for part, shape in zip(parts, LAYER_SHAPES, strict=True)]
     return Samples(Network(*layers[:4]), Network(*layers[4:8]), layers[8])
 
 

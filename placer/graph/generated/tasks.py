@@ -53,7 +53,7 @@ def _chains(rng: Rng, ops: int, width: int) -> Edges:
 def random_tasks(rng: Rng, speeds: Mapping[str, float]) -> Graph:
     """An inference or a training step, with times for the kinds of device in `speeds`."""
     shape = (_layered, _wavefront, _forks, _chains)[rng.integers(4)]
-    ops, width = (round(np.exp(rng.uniform(*np.log(ends)))) for ends in ((60, 900), (2, 24)))
+    ops, width = (round(np.exp(rng.uniform(*np.log(ends)))) for ends in ((60, 1500), (2, 24)))
     edges, spread = list(shape(rng, ops, width)), rng.uniform(0.2, 1.5)
     count = max(target for _, target in edges) + 1
     time_ms = rng.lognormal(0, spread, count)
