@@ -21,7 +21,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 TOWERS, BLOCKS, WIDTH, BATCH = 4, 100, 128, 16384
-LIBRARIES = ("numba", "onnx", "torch", "torch_geometric", "typer")
+LIBRARIES = ("numba", "onnx", "typer")
 
 
 class Usage(NamedTuple):

@@ -15,7 +15,6 @@ class Model:
     build: Callable[[], dict[str, Any]]  # `from_torch`'s arguments
     hand_layout: Callable[[Sequence[str]], dict[str, str]]  # from GPUs' names to `devices=` or `pin=`
     gpus: int
-    paper_gain: float | None = None  # how much shorter than its hand layout's the 2018 paper's step was
 
     def graph(self) -> placer.Graph:
         return replace(placer.from_torch(**self.build()), name=self.name)
@@ -31,14 +30,14 @@ class Model:
 SUITE = {
     model.name: model
     for model in (
-        Model("inception", inception.build, inception.hand_layout, 2, 0.163),
-        Model("resnet", resnet.build, resnet.hand_layout, 2, 0.0),
-        Model("rnnlm", rnnlm.build, partial(rnnlm.hand_layout, 2), 2, 0.0),
-        Model("nmt2", nmt.nmt2, partial(nmt.hand_layout, 2), 2, 0.606),
-        Model("nmt4", nmt.nmt4, partial(nmt.hand_layout, 4), 4, 0.537),
-        Model("nmt8", nmt.nmt8, partial(nmt.hand_layout, 8), 8, -0.049),
+        Model("inception", inception.build, inception.hand_layout, 2),
+        Model("resnet", resnet.build, resnet.hand_layout, 2),
+        Model("rnnlm", rnnlm.build, partial(rnnlm.hand_layout, 2), 2),
+        Model("nmt2", nmt.nmt2, partial(nmt.hand_layout, 2), 2),
+        Model("nmt4", nmt.nmt4, partial(nmt.hand_layout, 4), 4),
+        Model("nmt8", nmt.nmt8, partial(nmt.hand_layout, 8), 8),
         Model("transformer", transformer.build, partial(transformer.hand_layout, 6), 4),
         Model("experts", experts.build, partial(experts.hand_layout, 8), 4),
-        Model("nmt8-unrolled", nmt.nmt8_unrolled, partial(nmt.hand_layout, 8), 8, -0.049),
+        Model("nmt8-unrolled", nmt.nmt8_unrolled, partial(nmt.hand_layout, 8), 8),
     )
 }

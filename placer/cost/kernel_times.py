@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 
 from placer.graph.graph import Bools, Floats, Ints, Kernels
+from placer.graph.sets import numbered
 from placer.machine.machine import Fit, Speed
 
 ONE_PASS_COLUMNS = 1024
@@ -45,7 +46,7 @@ class Workload:
         known = column < len(columns)
         columns[column[known], dims.rows[known]] = dims.values[known]
         batch, m, n, k, taps, stride = np.maximum(columns[:6], 1)
-        families, family = _numbered(kernels.families)
+        families, family = numbered(kernels.families)
 
         def is_a(*names: str) -> Bools:
             return np.array([name in names for name in families], np.bool_)[family]
@@ -57,7 +58,7 @@ class Workload:
         skipped = np.where(is_attention & (columns[4] > 0), (np.minimum(m, n) - 1) / (2 * n), 0)
         again = np.where(is_attention & (columns[0] > 0) & (kernels.flops > 1.6 * forward_flops), 1.25, 1)
         channels = np.maximum(k / taps, 1)
-        dtypes, dtype = _numbered(kernels.dtypes)
+        dtypes, dtype = numbered(kernels.dtypes)
         is_single = np.isin(dtypes, ("float32", "tf32"))
         return cls(
             flops=kernels.flops * (1 - skipped) * again,
@@ -117,8 +118,3 @@ def _padding(size: Floats, tile: Floats | float) -> Floats:
     width = np.minimum(tile, np.exp2(np.ceil(np.log2(size))))
     padding: Floats = np.ceil(size / width) * width / size
     return padding
-
-
-def _numbered(names: tuple[str, ...]) -> tuple[tuple[str, ...], Ints]:
-    numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
-    return tuple(numbers), np.fromiter(map(numbers.__getitem__, names), np.int64, len(names))

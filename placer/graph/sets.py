@@ -1,6 +1,6 @@
-"""Things that ties hold together."""
+"""Numbers for things that belong together: by their ties, or by their names."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from placer.graph.graph import Ints, ints
 
@@ -19,3 +19,9 @@ def connected_sets(count: int, ties: Iterable[tuple[int, int]]) -> Ints:
         parent[root(one)] = root(other)
     labels: dict[int, int] = {}
     return ints(labels.setdefault(root(member), len(labels)) for member in range(count))
+
+
+def numbered(names: Sequence[str]) -> tuple[tuple[str, ...], Ints]:
+    """The distinct names as they first appear, and each name's place among them."""
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
+    return tuple(numbers), ints(map(numbers.__getitem__, names))

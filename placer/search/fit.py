@@ -38,7 +38,7 @@ def nothing_found(problem: Problem, program: Program, closest: Candidate, method
     device = int((closest.timeline.peak_bytes - problem.capacity_bytes).argmax())
     name = problem.machine.devices[device].name
     room = _against(closest.timeline.peak_bytes[device], problem.capacity_bytes[device], f"{name} has")
-    remedy = "search for longer" if method in ("auto", "hierarchical") else "use the method 'auto'"
+    remedy = "search for longer" if method in ("auto", "hierarchical", "anneal") else "use the method 'auto'"
     return _error(
         problem,
         f"No placement that {method} found fits: on {name}, the closest needs {room}",

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from placer.graph.graph import Ints, Ragged, ints
+from placer.graph.graph import Ints, Ragged
+from placer.graph.sets import numbered
 from placer.search.driver import Candidate, Search
 from placer.search.offload_parts import Parts
 from placer.simulator.problem import Placement
@@ -22,8 +23,8 @@ Move = tuple[Ints, int]
 def polish(search: Search, plan: Candidate, levels: Sequence[Parts], rounds: int, until: float) -> Candidate:
     """Descend from `plan`, up to the share `until` of the budget."""
     problem, first_op = search.problem, levels[0].first_op
-    modules = _numbered([*problem.graph.ops.modules, ""])[first_op]
-    roles = _numbered([re.sub(r"\d+", "", path) for path in (*problem.graph.ops.modules, "")])[first_op]
+    modules = numbered([*problem.graph.ops.modules, ""])[1][first_op]
+    roles = numbered([re.sub(r"\d+", "", path) for path in (*problem.graph.ops.modules, "")])[1][first_op]
     labellings = [*(parts.part for parts in levels), np.unique(modules, return_inverse=True)[1]]
     for _ in range(rounds):
         count = int(min(MOVES_PER_ROUND, search.budget.evals * until - search.evals - KEPT_PER_ROUND))
@@ -69,8 +70,3 @@ def _moved(search: Search, placement: Placement, move: Move) -> Placement:
     (units, device), moved = move, placement.copy()
     moved[units[search.problem.allowed[units, device]]] = device
     return moved
-
-
-def _numbered(words: Sequence[str]) -> Ints:
-    numbers: dict[str, int] = {}
-    return ints(numbers.setdefault(word, len(numbers)) for word in words)

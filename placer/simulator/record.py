@@ -25,7 +25,7 @@ class SearchRecord:
     seconds: float
     stopped_by: str  # "time", "evals", "bound", "method" or "interrupt"
     history: tuple[Improvement, ...]
-    groups: Ints | None = field(default=None, compare=False)  # by op, as the trained grouper had them
+    groups: Ints | None = field(default=None, compare=False)  # by op, as the grouper has them at the end
 
 
 @dataclass(frozen=True)

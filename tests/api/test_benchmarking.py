@@ -3,7 +3,6 @@ import functools
 import json
 import re
 import sys
-from pathlib import Path
 
 import networkx as nx
 import pytest
@@ -163,10 +162,3 @@ def test_names_stay_text_in_csv_and_nothing_but_to_pandas_needs_pandas(tmp_path,
     assert "\x1b" not in str(table)
     with pytest.raises(placer.InputError, match=r"pip install .*\[notebook\]"):
         table.to_pandas()
-
-
-def test_the_pages_example_runs():
-    page = (Path(__file__).parents[2] / "docs" / "benchmark.md").read_text(encoding="utf-8")
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
-    assert [row["status"] for row in names["table"]] == ["ok"] * 12

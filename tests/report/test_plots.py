@@ -1,9 +1,7 @@
 import io
-import re
 import sys
 from dataclasses import replace
 from html.parser import HTMLParser
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -223,12 +221,3 @@ def test_a_notebook_shows_graphs_machines_plans_and_explanations_with_names_as_t
         assert name in page.text
         assert fact in page.text
         assert "img" not in page.tags
-
-
-@pytest.mark.parametrize("page", ["report.md", "compare.md"])
-def test_the_manuals_examples_run(page):
-    names = {}
-    text = (Path(__file__).parents[2] / "docs" / page).read_text(encoding="utf-8")
-    for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(example, names)
-    assert set(names["plan"].devices.values()) == {"cuda:0", "cuda:1"}

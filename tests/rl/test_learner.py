@@ -1,3 +1,4 @@
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -33,7 +34,7 @@ def forks(runtime="ideal", objective="latency"):
         for chain, length in enumerate((1, 2, 4, 7)):
             names = [f"join{block}", *(f"{block}.{chain}.{at}" for at in range(length)), f"join{block + 1}"]
             times_ms |= dict.fromkeys(names, 1)
-            edges += [(*pair, 2, 0) for pair in zip(names, names[1:], strict=False)]
+            edges += [(*pair, 2, 0) for pair in pairwise(names)]
     return make_problem(graph_of(times_ms, edges), machine_of(*"pppp"), runtime, objective)
 
 
@@ -114,7 +115,7 @@ def test_the_shipped_policy_drafts_better_than_untrained_networks():
 
 
 def test_a_kept_policy_still_means_what_it_meant():
-    """These times were recorded with version 1. If they move, the features have changed under saved weights."""
+    """These times were recorded with version 1. If they move, features have changed under saved weights."""
     found = []
     for problem in (forks(), forks("eager"), forks("ideal", "throughput")):
         search = Search(Simulator(problem), Budget())
