@@ -61,7 +61,7 @@ def users_folder(tmp_path, monkeypatch):
     graph.save("my-graphs/model.json")
     Path("graphs").symlink_to(ROOT / "graphs")
     Path("mine.py").write_text("def climb(search):\n    search.score([[0] * search.problem.units])\n")
-    Path("prices.csv").write_text(dict(examples(ROOT / "docs" / "compare.md"))["csv"] + "l4,0.8,,\n")
+    Path("prices.csv").write_text(dict(examples(ROOT / "docs" / "compare.md"))["csv"])
 
 
 def stand_in_for_the_hub(text):

@@ -37,7 +37,7 @@ READERS = {
     "plan": (placer.Plan.load, lambda plan: (plan.step_ms, plan.devices["c"]), (5.5, "cuda:1")),
     "profile": (placer.Profile.load, lambda profile: profile.op_ms("t4"), {"0/linear": 1, "1/relu": 8}),
     "machine": (placer.Machine.load, str, "rtx4090 + rtx3060 + prototype + cpu"),
-    "policy": (load_policy, lambda it: (it.done, it.weights.shape), (4, (3, 1004))),
+    "policy": (load_policy, lambda it: (it.done, it.weights.shape), (4, (3, 996))),
     "benchmark": (ResultsFile, lambda it: it.finished("706334150a9715b773abe63658637c45")["step_ms"], 3),
 }
 
