@@ -10,6 +10,15 @@ MAX_DEVICES = 255
 MAX_MODULE_DEPTH = 100
 """Steps in a dotted path. Summaries and reports recurse on the tree of modules, and on nothing deeper."""
 
+MAX_BODY_DEPTH = 30
+"""Of ONNX's If, Loop and Scan. protobuf reads messages 100 deep, and each body takes three."""
+
+MAX_CALL_DEPTH = 100
+"""Of an ONNX model's local functions."""
+
+MAX_REPEATS = 2**31 - 1
+"""Of a phase."""
+
 MAX_TENSOR_BYTES = 2**50
 
 MAX_MEMORY_BYTES = 2**62
@@ -28,6 +37,9 @@ MAX_MACHINE_FILE_BYTES = 16 * 2**20
 """A table for each pair of `MAX_DEVICES` devices takes 3 MiB."""
 
 MAX_PRICE_FILE_BYTES = 2**20
+
+MAX_MIXES = 500
+"""Of cards in a comparison, where each mix gets a search."""
 
 
 def check_op_count(count: int) -> None:

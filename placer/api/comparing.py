@@ -14,6 +14,7 @@ from placer.api.prices import Offer, PriceList, Prices, check_amount
 from placer.errors import InputError, NoFitError
 from placer.files import PathLike
 from placer.graph.graph import Graph
+from placer.limits import MAX_MIXES
 from placer.machine.machine import Machine
 from placer.machine.spec import machine_from_spec
 from placer.markup import card, table, tag
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
     import pandas
 
 SECONDS_EACH = 2.0
-MOST_MIXES = 500
 
 Machines = Iterable[Machine | PathLike] | Mapping[str, Machine | PathLike] | Machine | PathLike
 
@@ -198,8 +198,8 @@ def _mixes(
         if offers or not prices:
             mixes[label] = Entrant(machine, offers)
             waiting += [[*mix, at] for at in range(mix[-1], len(cards)) if len(mix) < max_cards]
-        if len(mixes) > MOST_MIXES:
-            raise InputError(f"There are over {MOST_MIXES} mixes. Use fewer cards, or lower the budget.")
+        if len(mixes) > MAX_MIXES:
+            raise InputError(f"There are over {MAX_MIXES} mixes. Use fewer cards, or lower the budget.")
     if not mixes:
         raise InputError(
             "No card is within the budget. Raise it, and check that a budget to buy has purchase prices, "

@@ -7,9 +7,7 @@ from itertools import chain
 import numpy as np
 
 from placer.graph.graph import Floats, Graph, Ints, Only, Ragged, Role, Stage
-from placer.limits import MAX_MEMORY_BYTES, MAX_TENSOR_BYTES, MAX_TIME_MS
-
-MAX_REPEATS = 2**31
+from placer.limits import MAX_MEMORY_BYTES, MAX_REPEATS, MAX_TENSOR_BYTES, MAX_TIME_MS
 
 Rules = Iterator[tuple[bool | np.bool_, str]]
 """Whether each rule holds, and what is wrong if it does not. A rule may assume all those before it."""
@@ -86,7 +84,7 @@ def _ranges(graph: Graph) -> Rules:
         "its tensors' sizes add up to over 4 EiB",
     )
     yield (
-        all(1 <= phase.repeats < MAX_REPEATS for phase in graph.phases),
+        all(1 <= phase.repeats <= MAX_REPEATS for phase in graph.phases),
         "a phase's repeats is out of range",
     )
 

@@ -14,9 +14,10 @@ from placer.graph.hf_import.examples import accepts, example_inputs
 from placer.graph.hf_import.finite import AllFinite
 from placer.graph.hf_import.generation import record_generation
 from placer.graph.hf_import.quantization import quantized, read_dtype
-from placer.graph.invariants import MAX_REPEATS, broken_invariant
+from placer.graph.invariants import broken_invariant
 from placer.graph.torch_import import from_torch
 from placer.graph.torch_import.importer import random_state_kept
+from placer.limits import MAX_REPEATS
 
 
 def from_hf(
@@ -38,7 +39,7 @@ def from_hf(
         if (
             isinstance(value, bool)
             or not isinstance(value, Integral)
-            or not least <= int(value) < MAX_REPEATS
+            or not least <= int(value) <= MAX_REPEATS
         ):
             raise InputError(f"{name} is a whole number from {least} up, not {value!r}.")
     if training and new_tokens:

@@ -9,9 +9,7 @@ from itertools import count
 from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, helper
 
 from placer.errors import InputError
-from placer.limits import MAX_OPS
-
-MAX_CALL_DEPTH = 100
+from placer.limits import MAX_CALL_DEPTH, MAX_OPS
 
 Key = tuple[str, str, str]  # a function's domain, name and overload
 Callers = tuple[Key, ...]

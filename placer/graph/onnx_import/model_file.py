@@ -14,9 +14,7 @@ from onnx import ModelProto, SparseTensorProto, TensorProto, numpy_helper
 from placer.errors import InputError
 from placer.files import PathLike, existing_file
 from placer.graph.onnx_import.values import INDEX_TYPES, SMALL, Array, Value, packed_bytes
-
-MAX_BODY_DEPTH = 30
-"""protobuf reads messages 100 deep, and each body takes three."""
+from placer.limits import MAX_BODY_DEPTH
 
 _MOST_SCALES = 16  # floats decide a shape only as Resize's scales and region, or as Range's limits
 

@@ -11,8 +11,8 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, helper
 
 from placer.errors import InputError, did_you_mean, some_of
 from placer.graph.onnx_import.functions import Callers, Inliner
-from placer.graph.onnx_import.model_file import MAX_BODY_DEPTH
 from placer.graph.onnx_import.values import Value
+from placer.limits import MAX_BODY_DEPTH
 
 MICROSOFT = "com.microsoft."
 
