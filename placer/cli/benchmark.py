@@ -52,8 +52,8 @@ def benchmark(
     batch: hf_model.Batch = None,
     prompt: hf_model.Prompt = None,
     new_tokens: hf_model.NewTokens = None,
-    dtype: hf_model.Dtype = None,
-    autocast: hf_model.Autocast = None,
+    dtype: options.Dtype = None,
+    autocast: options.Autocast = None,
     ray: options.Ray = None,
     as_json: options.Json = False,
 ) -> None:

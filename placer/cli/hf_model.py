@@ -19,17 +19,6 @@ NewTokens = Annotated[
     int | None,
     Option("--new-tokens", metavar="N", help="For hf:NAME, the tokens to generate. Default: one pass."),
 ]
-Dtype = Annotated[
-    str | None,
-    Option(
-        "--dtype",
-        metavar="NAME",
-        help="Convert the model to float32, bfloat16 or float16; hf:NAME also takes int8 and int4.",
-    ),
-]
-Autocast = Annotated[
-    str | None, Option("--autocast", metavar="NAME", help="Use mixed precision, with bfloat16 or float16.")
-]
 DeviceMap = Annotated[
     str | None,
     Option("--device-map", metavar="MAP", help="accelerate's map: a JSON file, auto or sequential."),

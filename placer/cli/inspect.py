@@ -21,8 +21,8 @@ def inspect(
     batch: hf_model.Batch = None,
     prompt: hf_model.Prompt = None,
     new_tokens: hf_model.NewTokens = None,
-    dtype: hf_model.Dtype = None,
-    autocast: hf_model.Autocast = None,
+    dtype: options.Dtype = None,
+    autocast: options.Autocast = None,
     as_json: options.Json = False,
 ) -> None:
     """Show a model's ops and modules, or a saved plan's summary."""

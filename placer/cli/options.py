@@ -47,6 +47,17 @@ OptimizerName = Annotated[
         help="For PyTorch training: adam (the default), adamw, sgd, momentum, adagrad, rmsprop or none.",
     ),
 ]
+Dtype = Annotated[
+    str | None,
+    Option(
+        "--dtype",
+        metavar="NAME",
+        help="Convert the model to float32, bfloat16 or float16; hf:NAME also takes int8 and int4.",
+    ),
+]
+Autocast = Annotated[
+    str | None, Option("--autocast", metavar="NAME", help="Use mixed precision, with bfloat16 or float16.")
+]
 Objective = Annotated[
     str | None,
     Option("--objective", metavar="NAME", help="latency (the default), or a pipeline's throughput."),

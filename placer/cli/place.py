@@ -23,8 +23,8 @@ def place(
     batch: hf_model.Batch = None,
     prompt: hf_model.Prompt = None,
     new_tokens: hf_model.NewTokens = None,
-    dtype: hf_model.Dtype = None,
-    autocast: hf_model.Autocast = None,
+    dtype: options.Dtype = None,
+    autocast: options.Autocast = None,
     method: Annotated[
         str, Option("--method", metavar="NAME", help="auto, or a peer such as heft, anneal or exact.")
     ] = "auto",

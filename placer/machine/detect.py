@@ -68,14 +68,22 @@ def _cpu() -> Device:
     assert generic is not None
     share = _cores() / GENERIC_CPU_CORES
     rates = {dtype: rate * share for dtype, rate in generic.speed.flops_per_s.items()}
-    free_bytes = min([psutil.virtual_memory().available, *_cgroup_free_bytes()])
-    return replace(generic.device("cpu", free_bytes), speed=replace(generic.speed, flops_per_s=rates))
+    return replace(generic.device("cpu", free_cpu_bytes()), speed=replace(generic.speed, flops_per_s=rates))
+
+
+def free_cpu_bytes() -> int:
+    """The available memory, within the limits of this process's control groups."""
+    return min([psutil.virtual_memory().available, *_cgroup_free_bytes()])
+
+
+def usable_cores() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
 
 
 def _cores() -> float:
-    limits: list[float] = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
+    limits: list[float] = [psutil.cpu_count(logical=False) or os.cpu_count() or 1, len(usable_cores())]
     for folder in _cgroups("cpu"):
         quota = _words(folder / "cpu.max") or (
             _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")

@@ -64,7 +64,7 @@ def _device_from_dict(device: Mapping[str, Any]) -> Device:
     for key in ("memory_bytes", "reserved_bytes"):
         _check(type(device[key]) is int and 0 <= device[key] <= MAX_MEMORY_BYTES, device, key)
     _check(all(type(core) is int and core >= 0 for core in device["cores"]), device, "cores")
-    margin_bytes = device.get("margin_bytes", 0)  # plans had none at first
+    margin_bytes = device.get("margin_bytes", 0)
     is_size = type(margin_bytes) is int and 0 <= margin_bytes <= MAX_MEMORY_BYTES
     _check(margin_bytes is None or is_size, device, "margin_bytes")
     measured_ms = device.get("measured_ms", {})

@@ -15,10 +15,11 @@ import torch
 
 from placer.errors import InputError
 from placer.machine.catalogue import find_entry, fit_of
+from placer.machine.detect import usable_cores
 from placer.machine.links import SHARED_MEMORY
 from placer.machine.machine import Device, Fit, Link, Machine, Speed
 from placer.runtime.checks import torch_device
-from placer.runtime.profiler.devices import thread_of, usable_cores
+from placer.runtime.profiler.devices import thread_of
 
 CPU_TOPOLOGY = Path("/sys/devices/system/cpu")
 

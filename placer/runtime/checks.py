@@ -4,14 +4,13 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-import psutil
 import torch
 from torch import Tensor, nn
 
 from placer.errors import InputError, did_you_mean, format_bytes, some_of
 from placer.graph.graph import Graph
 from placer.graph.torch_import.tensors import dtype_name, size_bytes, storage_of
-from placer.machine.detect import _cgroup_free_bytes
+from placer.machine.detect import free_cpu_bytes
 from placer.machine.machine import Machine
 from placer.runtime.held import Slot, slots_of
 from placer.simulator.record import PlanRecord
@@ -113,7 +112,7 @@ def check_memory(model: nn.Module, record: PlanRecord, devices: Sequence[str]) -
 def free_bytes(device: torch.device) -> int | None:
     """With what torch's allocator holds but does not use. None where the backend cannot tell."""
     if device.type == "cpu":
-        return min([psutil.virtual_memory().available, *_cgroup_free_bytes()])
+        return free_cpu_bytes()
     backend = getattr(torch, device.type, None)
     if backend is None or not hasattr(backend, "mem_get_info"):
         return None

@@ -3,10 +3,10 @@ import torch
 from torch import nn
 
 import placer
+from placer.machine.detect import usable_cores
 from placer.machine.toml_writer import machine_to_toml
 from placer.runtime import calibrate as calibration
 from placer.runtime.calibrate import calibrate
-from placer.runtime.profiler.devices import usable_cores
 
 
 def test_the_roofline_gives_back_the_rates_that_were_measured(monkeypatch):

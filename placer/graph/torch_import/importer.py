@@ -80,7 +80,7 @@ def from_torch(
     if autocast not in (None, torch.float16, torch.bfloat16):
         raise InputError(f"autocast= must be torch.float16, torch.bfloat16 or None, not {autocast!r}.")
     step = _Step(bool(training), default_loss if loss is None else loss, _optimizer(optimizer), autocast)
-    with _torch_logs_off():
+    with torch_logs_off():
         program = _program(model, args, kwargs)
         recorder = _record_somehow(program, step)
     if unknown := sorted(recorder.watcher.unknown):
@@ -210,7 +210,7 @@ def random_state_kept() -> Iterator[None]:
 
 
 @contextmanager
-def _torch_logs_off() -> Iterator[None]:
+def torch_logs_off() -> Iterator[None]:
     """These log a traceback before they raise the error that we go on to handle."""
     loggers = [logging.getLogger(name) for name in (fake_tensor.__name__, "torch.export")]
     states = [logger.disabled for logger in loggers]

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from placer.graph.blocks import lineage
 from placer.graph.graph import Graph, Role, Stage
 from placer.graph.torch_import.names import LOSS
 from placer.runtime.eager.calls import HOST_OPERANDS, MIRRORED
@@ -58,13 +59,6 @@ def make_scopes(
     return dict(_Reading(model, record, devices, held, phase).scopes("", "", inside_whole=False))
 
 
-def _lineage(path: str) -> Iterator[str]:
-    while path:
-        yield path
-        path = path.rpartition(".")[0]
-    yield ""
-
-
 class _Reading:
     def __init__(
         self,
@@ -102,12 +96,12 @@ class _Reading:
         self.below: defaultdict[str, list[int]] = defaultdict(list)
         for op in self.reads:
             self.own[graph.ops.modules[op]].append(op)
-            for path in _lineage(graph.ops.modules[op]):
+            for path in lineage(graph.ops.modules[op]):
                 self.below[path].append(op)
         self.stored: defaultdict[str, set[torch.device]] = defaultdict(set)
         for tensor, names in zip(self.home, graph.weights.names, strict=True):
             if len(graph.tensors.shapes[tensor]):  # a scalar, such as a count of batches, may be anywhere
-                for path in {path for name in names for path in _lineage(name.rpartition(".")[0])}:
+                for path in {path for name in names for path in lineage(name.rpartition(".")[0])}:
                     self.stored[path].add(self.home[tensor])
         self.children: defaultdict[str, list[str]] = defaultdict(list)
         for path in filter(None, self.modules):

@@ -12,15 +12,10 @@ import torch
 from placer.cost.profile import profiled_kinds
 from placer.errors import InputError, PlacerWarning
 from placer.machine.catalogue import find_entry
+from placer.machine.detect import usable_cores
 from placer.machine.machine import Device, Machine
 from placer.runtime.checks import torch_device
 from placer.runtime.scheduled.workers import share_cores
-
-
-def usable_cores() -> list[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return sorted(os.sched_getaffinity(0))
-    return list(range(os.cpu_count() or 1))
 
 
 def absence(device: Device) -> str | None:

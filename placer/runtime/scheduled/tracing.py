@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 from placer.errors import InputError, PlacerError, PlacerWarning
-from placer.graph.torch_import.importer import _torch_logs_off, random_state_kept
+from placer.graph.torch_import.importer import random_state_kept, torch_logs_off
 from placer.graph.torch_import.known_values import MaskKeepingStandIns
 from placer.graph.torch_import.module import track
 from placer.graph.torch_import.stand_ins import StandIns, borrowed
@@ -74,7 +74,7 @@ def _trace_somehow(situation: Situation) -> Trace:
                 f"The module {path!r} has a backward hook, which a scheduled module would not call. "
                 "Remove it, or plan with runtime='eager'."
             )
-    with _torch_logs_off():
+    with torch_logs_off():
         try:
             return _trace(situation, _Fake(situation.full_masks))
         except PlacerError:

@@ -8,6 +8,7 @@ from queue import SimpleQueue
 import torch
 
 from placer.errors import InputError, some_of
+from placer.machine.detect import usable_cores
 from placer.machine.machine import Device
 
 Job = Callable[[], None]
@@ -17,7 +18,7 @@ _STARTING = threading.Lock()
 
 def share_cores(cpus: Mapping[int, Device]) -> dict[int, tuple[int, ...]]:
     """Each device's own cores, or else an even share of the usable ones that no device lists."""
-    usable = _usable_cores()
+    usable = usable_cores()
     for device in cpus.values():
         if missing := sorted(set(device.cores) - set(usable)):
             raise InputError(
@@ -32,12 +33,6 @@ def share_cores(cpus: Mapping[int, Device]) -> dict[int, tuple[int, ...]]:
         first, end = (len(spare) * edge // len(sharers) for edge in (rank, rank + 1))
         cores[index] = tuple(spare[first : max(end, first + 1)])
     return cores
-
-
-def _usable_cores() -> list[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return sorted(os.sched_getaffinity(0))
-    return list(range(os.cpu_count() or 1))
 
 
 class Workers:

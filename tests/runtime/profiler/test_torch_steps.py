@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 import placer
 from placer import profile
+from placer.machine.detect import usable_cores
 from placer.machine.machine import Device
-from placer.runtime.profiler.devices import usable_cores
 from placer.runtime.profiler.stopwatch import Stopwatch
 from placer.runtime.profiler.torch_steps import timed_steps
 from placer.runtime.profiler.workload import workload_of

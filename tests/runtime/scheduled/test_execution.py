@@ -285,7 +285,7 @@ def test_the_module_shares_the_models_weights_which_are_at_their_homes() -> None
     assert_same(scheduled(X), 2 * X)
 
 
-@pytest.mark.skipif(len(workers._usable_cores()) < 2 or os.name != "posix", reason="needs two cores")
+@pytest.mark.skipif(len(workers.usable_cores()) < 2 or os.name != "posix", reason="needs two cores")
 def test_a_worker_has_its_own_cores_and_thread_count_and_the_process_keeps_its() -> None:
     def settings() -> tuple[set[int], int]:
         return os.sched_getaffinity(0), torch.get_num_threads()
@@ -316,7 +316,7 @@ def test_a_worker_has_its_own_cores_and_thread_count_and_the_process_keeps_its()
     ],
 )
 def test_devices_without_cores_share_out_the_rest(listed, expected, monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(workers, "_usable_cores", lambda: [0, 1, 2, 3, 6])
+    monkeypatch.setattr(workers, "usable_cores", lambda: [0, 1, 2, 3, 6])
     cpus = {at: Device(f"cpu:{at}", "cpu", 1, cores=cores) for at, cores in enumerate(listed)}
     assert list(workers.share_cores(cpus).values()) == expected
 
