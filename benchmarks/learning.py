@@ -2,10 +2,14 @@
 
     python -m benchmarks.learning FOLDER DATA [--seeds 5] [--only time,evals,drafts] [--part 0/2]
 
-Every search has one core. Two processes with `--part 0/2` and `1/2` fill the folder in half the time, and a
-run without it then prints the tables. Step times are simulated. A spread is half the range over the seeds.
+Every search has one core. Two processes with `--only time` and `--part 0/2` or `1/2` fill the folder in half the
+time. Use a new folder after changing the policy. `placeto` and `giph` start from FOLDER/placeto.json and
+giph.json, which `placer pretrain` makes if they are missing. Step times are simulated. A spread is half the
+range over the seeds.
 """
 
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -25,13 +29,16 @@ from placer.rl.drafts import Drafter
 from placer.rl.episodes import train
 from placer.rl.giph import GiPH
 from placer.rl.placeto import Placeto
-from placer.rl.policy import shipped_policy
+from placer.rl.policy import Policy, load_policy, shipped_policy
 from placer.rl.scene import scene_of
 from placer.search.driver import Budget, Candidate, Search
 from placer.search.grouping import unit_graph
 from placer.search.listing import ListScheduler
 from placer.search.refine import refine
 from placer.simulator.simulator import one_core
+
+PEER_LESSONS = 80
+PEERS: dict[str, Policy] = {}
 
 FEW_EVALS = 256
 DRAFTS, MOST_DRAFTS = (4, 16, 64, 256), 2560
@@ -64,14 +71,14 @@ def networks_off(search: Search) -> None:
         run_method(search, "hierarchical", 0, {}, weights=np.zeros_like(shipped_policy().weights))
 
 
-def _in_the_learners_place(search: Search, mover: Any) -> None:
+def _in_the_learners_place(search: Search, mover: Any, policy: Policy) -> None:
     """The agent has the share of the time that the drafts have, and the same race and last pass follow."""
 
     def drafting(own: Search, *_: Any) -> list[Candidate]:
         clock, share = own.budget.clock, hierarchical.DRAFTING_SHARE
         budget = Budget(seconds=share * own.budget.seconds + (1 - share) * clock.seconds, clock=clock)
         side = Search(own.simulator, budget, int(own.rng.integers(2**63)))
-        train(side, mover)
+        train(side, mover, policy.weights)
         return [] if side.best is None else [own.evaluate(side.best.placement, side.best.order)]
 
     baselines = dict(run_baselines(search, 0))
@@ -81,11 +88,11 @@ def _in_the_learners_place(search: Search, mover: Any) -> None:
 
 
 def placeto(search: Search) -> None:
-    _in_the_learners_place(search, Placeto)
+    _in_the_learners_place(search, Placeto, PEERS["placeto"])
 
 
 def giph(search: Search) -> None:
-    _in_the_learners_place(search, GiPH)
+    _in_the_learners_place(search, GiPH, PEERS["giph"])
 
 
 def shipped(search: Search) -> None:
@@ -190,6 +197,21 @@ def main() -> None:
     options = parser.parse_args()
     bench, (part, parts) = workbench(options), map(int, options.part.split("/"))
     cases = held_out(bench, options.data)[part::parts]
+    for agent in ("placeto", "giph") if "time" in options.only else ():
+        path = bench.folder / f"{agent}.json"
+        command = [
+            "pretrain",
+            "--agent",
+            agent,
+            "--lessons",
+            str(PEER_LESSONS),
+            "--workers",
+            "1",
+            "-o",
+            str(path),
+        ]
+        subprocess.run([sys.executable, "-m", "placer", *command], check=True, stdout=subprocess.DEVNULL)
+        PEERS[agent] = load_policy(path)
     with one_core():
         for seconds in (1, bench.seconds) if "time" in options.only else ():
             print_table([f"{seconds:g} s", *VARIANTS], equal_time(replace(bench, seconds=seconds), cases))

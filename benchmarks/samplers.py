@@ -2,14 +2,14 @@
 
     python -m benchmarks.samplers [--lessons 60] [--seeds 5] [--device cpu] [--only samplers,precision]
 
-Rates and shares are measured, after the demonstrations and a few lessons. Quality is simulated: the best
+Rates and shares are measured, after the demonstrations. Quality is simulated: the best
 sample's step time over the bound, on lessons of another seed. A spread is half the range over the seeds.
 """
 
 import argparse
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,14 +22,15 @@ from placer.rl import samplers
 from placer.rl.curriculum import random_graph
 from placer.rl.hardware import COMPILED, Hardware
 from placer.rl.hierarchical import AGENT
-from placer.rl.lessons import Tutor
+from placer.rl.lessons import Outcome, Tutor
+from placer.rl.networks import Features
 from placer.rl.policy import Course, Policy, load_policy
 from placer.rl.pretraining import opened, pretrain
 from placer.rl.settings import own_torch_settings
 from placer.rl.stopwatch import STAGES
 from placer.simulator.simulator import usable_cores
 
-WARM_UP, GRAPHS, EXAM_LESSONS = 8, 24, 10
+GRAPHS, EXAM_LESSONS = 24, 10
 
 
 class Run(NamedTuple):
@@ -39,18 +40,20 @@ class Run(NamedTuple):
 
 
 def run(tutor: Tutor, sampler: samplers.Sampler) -> Run:
-    samples, seconds, started = 0, np.zeros(len(STAGES)), 0.0
-    first = tutor.course.demonstrations + WARM_UP
+    """The demonstrations warm the workers, and end with none under way."""
+    started: dict[int, float] = {}
+
+    def start(number: int, weights: Features) -> Callable[[], Outcome]:
+        started[number] = time.perf_counter()
+        return sampler.start(number, weights)
+
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "policy.json")
-        for done, outcome in pretrain(opened(tutor.course, path), path, sampler):
-            if done == first:
-                started = time.perf_counter()
-            elif done > first:
-                samples, seconds = samples + outcome.samples, seconds + list(outcome.seconds.values())
-        return Run(
-            samples / (time.perf_counter() - started), list(seconds / seconds.sum()), load_policy(path)
-        )
+        path, first = Path(folder, "policy.json"), tutor.course.demonstrations
+        steps = pretrain(opened(tutor.course, path), path, sampler._replace(start=start))
+        outcomes = [outcome for _, outcome in steps][first:]
+        rate = sum(it.samples for it in outcomes) / (time.perf_counter() - started[first])
+        seconds = np.sum([list(it.seconds.values()) for it in outcomes], axis=0)
+        return Run(rate, list(seconds / seconds.sum()), load_policy(path))
 
 
 def by_sampler(lessons: int) -> Iterator[list[str]]:
@@ -60,7 +63,7 @@ def by_sampler(lessons: int) -> Iterator[list[str]]:
         cells = [f"{rate:,.0f}", f"{rate / rates[0]:.2f}", str(sampler.depth - 1)]
         return [name, *cells, *(f"{share:.1%}" for share in shares)]
 
-    tutor = Tutor(Course("hierarchical", WARM_UP + lessons, 0, "generated"))
+    tutor = Tutor(Course("hierarchical", lessons, 0, "generated"))
     rates: list[float] = []
     with samplers.synchronous(tutor) as sampler:
         yield row("Synchronous", sampler)
@@ -84,7 +87,7 @@ def by_precision(lessons: int, seeds: int, device: str) -> Iterator[list[str]]:
     for hardware in dict.fromkeys([COMPILED, Hardware(device, "float32"), Hardware(device, "bfloat16")]):
         rates, qualities = [], []
         for seed in range(seeds):
-            tutor = Tutor(Course("hierarchical", WARM_UP + lessons, seed, "drawn"), graphs, hardware)
+            tutor = Tutor(Course("hierarchical", lessons, seed, "drawn"), graphs, hardware)
             with samplers.synchronous(tutor) as sampler, own_torch_settings():
                 rate, _, policy = run(tutor, sampler)
             ratios = [
@@ -114,7 +117,7 @@ def main() -> None:
         print_table(header, by_sampler(options.lessons))
     if "precision" in options.only:
         rows = by_precision(options.lessons, options.seeds, options.device)
-        print_table(["Networks", "Samples a second", "Quality"], rows)
+        print_table(["The grouper", "Samples a second", "Quality"], rows)
 
 
 if __name__ == "__main__":

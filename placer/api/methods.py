@@ -68,6 +68,10 @@ def policy_weights(policy: PathLike | None, method: str | Method) -> Features | 
             f"{policy} is a policy of {agent}, which the method {method_name(method)} cannot use. Use the "
             f"method {' or '.join(users)}, or leave the policy out."
         )
+    if loaded.done == 0:
+        raise InputError(
+            f"{policy} has had no lesson yet. Run its `placer pretrain` command again to resume."
+        )
     return loaded.weights
 
 

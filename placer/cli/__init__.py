@@ -20,7 +20,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _with_ray_address(words: Sequence[str]) -> list[str]:
-    """typer has no flag whose value is optional, so a bare `--ray` is given one here."""
+    """typer has no flag whose value is optional, so a bare `--ray` is given one here.
+
+    A word that is no address may be the command's argument, as in `--ray model.onnx`.
+    """
     return [
         "--ray=local" if word == "--ray" and not re.fullmatch(r"auto|local|ray://.+|.+:\d+", after) else word
         for word, after in zip(words, [*words[1:], ""], strict=False)

@@ -82,7 +82,7 @@ ProfilePath = Annotated[
 ]
 Ray = Annotated[
     str | None,
-    Option("--ray", metavar="[ADDRESS]", help="Spread the work with Ray. With no address, on this machine."),
+    Option("--ray", metavar="[ADDRESS]", help="Spread the work with Ray: HOST:PORT, auto, or this machine."),
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON instead of a summary.")]
 

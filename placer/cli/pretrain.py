@@ -49,10 +49,10 @@ def pretrain(
     ] = None,
     ray: options.Ray = None,
     device: Annotated[
-        str, Option("--device", metavar="NAME", help="For the networks. Default: cpu.")
+        str, Option("--device", metavar="NAME", help="For the grouper, placeto or giph. Default: cpu.")
     ] = "cpu",
     dtype: Annotated[
-        str, Option("--dtype", metavar="NAME", help="For the networks: float32 (the default) or bfloat16.")
+        str, Option("--dtype", metavar="NAME", help="For the same: float32 (the default) or bfloat16.")
     ] = "float32",
     logs: Annotated[
         str | None, Option("--logs", metavar="FOLDER", help="Write TensorBoard's logs here.")

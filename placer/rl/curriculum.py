@@ -1,6 +1,7 @@
 """The graphs, machines and problems that pre-training draws."""
 
 from dataclasses import replace
+from itertools import cycle
 
 import numpy as np
 
@@ -25,6 +26,7 @@ SPEEDS = {
 }
 """The kinds that are drawn, and how fast each runs a random task graph. The benchmarks use other kinds."""
 
+MOST_DEVICES = 16
 BUSES = ("nvlink", "pcie5x16", "pcie4x16", "pcie3x16", "pcie3x8", "pcie3x4", "pcie2x4", "pcie2x2")
 SETTINGS = {
     ("scheduled", "latency"): 0.3,
@@ -42,9 +44,9 @@ def random_graph(rng: Rng) -> Graph:
     return random_architecture(rng) if rng.random() < ARCHITECTURES else random_tasks(rng, SPEEDS)
 
 
-def random_machine(rng: Rng) -> Machine:
-    """From 2 to 16 devices."""
-    devices = round(2 * 8 ** (rng.random() ** 1.5))
+def random_machine(rng: Rng, least: int = 2) -> Machine:
+    """Small ones are likelier."""
+    devices = min(max(round(2 * 8 ** (rng.random() ** 1.5)), least), MOST_DEVICES)
     has_cpu = devices > 2 and rng.random() < WITH_CPU
     sorts = [f"{rng.choice(list(SPEEDS)[:-1])}@{rng.choice(BUSES)}" for _ in range(3)]
     chosen = np.sort(
@@ -54,12 +56,14 @@ def random_machine(rng: Rng) -> Machine:
 
 
 def random_problem(graph: Graph, rng: Rng) -> Problem:
-    machine, kinds = random_machine(rng), list(graph.ops.time_ms)
-    if (
-        kinds and ANY_KIND not in kinds and not set(SPEEDS) <= set(kinds)
-    ):  # a user's graph, with its own kinds
-        devices = [replace(it, kind=kinds[index % len(kinds)]) for index, it in enumerate(machine.devices)]
-        machine = replace(machine, devices=tuple(devices))
+    kinds = [kind for kind in graph.ops.time_ms if kind != ANY_KIND]
+    own_kinds = [] if set(SPEEDS) <= set(kinds) else kinds  # those of a user's task graph
+    machine = random_machine(rng, len(own_kinds))
+    if own_kinds:
+        machine = replace(
+            machine,
+            devices=tuple(replace(it, kind=kind) for it, kind in zip(machine.devices, cycle(own_kinds))),
+        )
     runtime, objective = list(SETTINGS)[rng.choice(len(SETTINGS), p=list(SETTINGS.values()))]
     problem = make_problem(graph, machine, runtime, objective)
     held = held_bytes(problem)

@@ -28,7 +28,7 @@ SAMPLES, RATE = 16, 1.0
 PRACTICE_SAMPLES, PRACTICE_RATE = 32, 0.015
 """Of a round in pre-training. At a higher rate, the weights that matter little drift far at random."""
 
-DRAFTING_SHARE = 0.2
+DRAFTING_SHARE = 0.3
 """Of the time that is left after the starts."""
 
 FEW_EVALS, FEW_EVALS_SHARE, MANY_EVALS_SHARE = 300, 0.7, 0.02

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from placer.graph.graph import Bools, Floats, Ints
+from placer.rl.curriculum import MOST_DEVICES
 from placer.rl.decoder import observe
 from placer.rl.drafts import Drafter
 from placer.rl.networks import Features
@@ -23,7 +24,7 @@ from placer.search.single import single
 from placer.simulator.simulator import Simulator
 
 TEACHER_EVALS = {"latency": 12_000, "throughput": 200_000}
-MOST_GROUPS, MOST_EDGES, MOST_DEVICES = 120, 200, 16
+MOST_GROUPS, MOST_EDGES = 120, 200
 """Of one problem's examples."""
 
 MOST_STEPS, STEPS_PER_PROBLEM, BATCH, LEARNING_RATE = 3000, 8, 256, 0.03

@@ -7,6 +7,7 @@ runs the networks and simulates, since the placer's every choice waits for the s
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -49,7 +50,8 @@ def double_buffered(tutor: Tutor, shape: tuple[int, ...], workers: int) -> Itera
 
     def start(number: int, weights: Features) -> Callable[[], Outcome]:
         buffers[number % depth] = weights
-        running = pool.submit(_give_lesson, number)
+        with _interrupts_held():
+            running = pool.submit(_give_lesson, number)
         return lambda: running.result()._replace(change=buffers[number % depth].copy())
 
     try:
@@ -71,6 +73,19 @@ def on_ray(tutor: Tutor, cluster: Cluster) -> Iterator[Sampler]:
         return cluster.start(type(tutor).lesson, shared, number, weights, gpus=gpus)
 
     yield Sampler(start, min(BUFFERS * cluster.cores, MOST_LAG + 1))
+
+
+@contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """A worker that starts in the block inherits this, so Ctrl-C cannot catch it in its imports."""
+    if sys.platform == "win32":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _buffers(memory: Any, shape: tuple[int, ...]) -> Features:

@@ -26,11 +26,11 @@ class _Companion(Search):
 
 
 @contextmanager
-def companion(search: Search, method: Callable[[Search], None] | None) -> Iterator[None]:
+def companion(search: Search, method: Callable[[Search], None]) -> Iterator[None]:
     """Run `method` beside the block, where that is possible. `search` ends with the better plan."""
     threads = search.simulator.threads
     is_timed = search.is_simulated and search.budget.evals == math.inf
-    if method is None or not is_timed or threads < 2 or len(search.problem.graph) > MOST_OPS or search.done:
+    if not is_timed or threads < 2 or len(search.problem.graph) > MOST_OPS or search.done:
         yield
         return
     simulator, seed = Simulator(search.problem, threads // 2), int(search.rng.integers(2**63))

@@ -156,3 +156,15 @@ def test_a_damaged_policy_is_refused(old, new, message, tmp_path):
     (tmp_path / "policy.json").write_text(KEPT.read_text().replace(old, new))
     with pytest.raises(placer.InputError, match=message):
         load_policy(tmp_path / "policy.json")
+
+
+def test_the_shipped_policy_is_the_whole_default_course_and_small():
+    policy = shipped_policy()
+    assert (policy.course, policy.done) == (Course("hierarchical", 3000, 0, "generated"), 3000)
+    assert (Path(placer.__file__).parent / "rl" / "shipped.json").stat().st_size < 2e6
+
+
+def test_a_policy_with_no_lessons_is_refused(tmp_path):
+    (tmp_path / "policy.json").write_text(KEPT.read_text().replace('"done":4', '"done":0'))
+    with pytest.raises(placer.InputError, match="no lesson yet"):
+        placer.place(ladder(), machine_of("fast"), policy=tmp_path / "policy.json")

@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import placer
 from placer.cli import main
 from placer.graph.generated import architectures
-from placer.rl import curriculum, lessons, samplers
+from placer.rl import curriculum, hierarchical, imitation, lessons, samplers
 from placer.rl.hardware import Hardware
 from placer.rl.lessons import Tutor
 from placer.rl.policy import Course, load_policy
@@ -157,7 +157,7 @@ def test_workers_give_what_one_process_gives_with_the_same_lag(tmp_path):
 @pytest.mark.skipif(sys.platform == "win32", reason="no SIGKILL")
 def test_a_killed_run_leaves_a_checkpoint_and_no_worker(folder):
     script = "import placer.rl.pretraining as it, placer.cli; it.SAVE_SECONDS = 0; placer.cli.main()"
-    line = "graphs -o policy.json --lessons 100000 --workers 2"
+    line = "graphs -o policy.json --agent giph --lessons 100000 --workers 2"
     with subprocess.Popen([sys.executable, "-c", script, "pretrain", *line.split()]) as process:
         try:
             while not (folder / "policy.json").exists():
@@ -189,3 +189,23 @@ def test_the_networks_learn_on_a_gpu(agent, dtype, tmp_path):
     change = tutor.lesson(0, opened(tutor.course, tmp_path / "policy.json").weights).change
     assert np.isfinite(change).all()
     assert change.any()
+
+
+@pytest.mark.parametrize("times_ms", [[1, {"gpu": 1}], [{"a": 1}, {"b": 1}, {"c": 1}]])
+def test_a_task_graphs_own_kinds_are_in_every_machine(times_ms):
+    rng, graph = np.random.default_rng(0), graph_of(dict(enumerate(times_ms)))
+    assert all(curriculum.random_problem(graph, rng).allowed.any(axis=1).all() for _ in range(20))
+
+
+def test_imitation_alone_improves_the_drafts(monkeypatch):
+    monkeypatch.setattr(imitation, "STEPS_PER_PROBLEM", 40)
+    monkeypatch.setitem(imitation.TEACHER_EVALS, "latency", 3000)
+    graphs = (curriculum.random_tasks(np.random.default_rng(3), curriculum.SPEEDS),)
+    tutor, rng = Tutor(Course("hierarchical", 30, 0, "tasks"), graphs), np.random.default_rng(0)
+    before = hierarchical.AGENT.untrained(rng)
+    shown = [it for number in range(3) for it in tutor.lesson(number, before).demonstrations]
+    ratios = [
+        np.log(tutor.lesson(20, it).over_bound).mean()
+        for it in (before, imitation.fitted(before, shown, rng))
+    ]
+    assert ratios[1] < ratios[0] - 0.01
