@@ -2,8 +2,8 @@
 
     python -m benchmarks.learning FOLDER DATA [--seeds 5] [--only time,evals,drafts] [--part 0/2]
 
-Every search has one core. Two processes with `--only time` and `--part 0/2` or `1/2` fill the folder in half the
-time. Use a new folder after changing the policy. `placeto` and `giph` start from FOLDER/placeto.json and
+Every search has one core. Two processes with `--only time` and `--part 0/2` or `1/2` share the timed
+runs. Use a new folder after changing the policy. `placeto` and `giph` start from FOLDER/placeto.json and
 giph.json, which `placer pretrain` makes if they are missing. Step times are simulated. A spread is half the
 range over the seeds.
 """

@@ -116,10 +116,10 @@ def main() -> int:
     plans = placements(problem)
     # The machine's speed drifts, so the profile and every placement each get a turn in every round.
     times, rounds, controls = None, [], []
-    with placer.Measured(**built, warmup=1, repeats=2).running(problem) as step_ms:
+    with placer.Measured(**built, warmup=1, repeats=2).running(problem) as start:
         for _ in range(options.rounds):
             times = placer.profile(**built, **step, machine=machine, iterations=6, skip=2, into=times)
-            rounds.append([step_ms(plan._record) for plan in plans])
+            rounds.append([start(plan._record)() for plan in plans])
             controls += [unevenness(machine) for _ in range(5)]
     predicted = [
         placer.simulate(

@@ -31,10 +31,11 @@ class PlacementEnvironment(Env[Observation, np.ndarray]):
         tables = {"time": tasks.time, "memory": tasks.memory, "transfer": transfer, "allowed": tasks.allowed}
         self._fixed = {name: table.astype(np.float32) for name, table in tables.items()}
         self.action_space = spaces.MultiDiscrete([count, problem.devices])
-        self.observation_space = spaces.Dict(
+        observations: Any = spaces.Dict(
             {name: spaces.Box(0, max(table.max(), 1), table.shape) for name, table in self._fixed.items()}
             | {"devices": spaces.MultiDiscrete([problem.devices] * count)}
         )
+        self.observation_space = observations
         self._devices, self._cost_ms, self._steps = np.zeros(count, np.int64), np.nan, 0
 
     def reset(

@@ -106,12 +106,12 @@ def _decode(
             _make_offers(tables, state, op, first, following, group, own, least)
             device = _choose(tables, state, op, weights, own, least, pair, scratch, seen, group[unit])
             if len(taught):
-                device = np.int64(taught[unit])
+                device = int(taught[unit])
             left -= _assign(tables, state, first, following, device)
             if left == 0:
                 break
         if tables.regime != PIPELINED:
-            _run(tables, state, op, np.int64(state.placement[unit]))
+            _run(tables, state, op, int(state.placement[unit]))
     return state.placement
 
 

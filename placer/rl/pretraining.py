@@ -3,7 +3,7 @@
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 import numpy as np
 
@@ -33,7 +33,7 @@ def opened(course: Course, path: PathLike) -> Policy:
     return policy
 
 
-def pretrain(policy: Policy, path: PathLike, sampler: Sampler) -> Iterator[tuple[int, Outcome]]:
+def pretrain(policy: Policy, path: PathLike, sampler: Sampler) -> Generator[tuple[int, Outcome], None, None]:
     """Give the lessons that remain, and yield each one's count and outcome, in order.
 
     Demonstrations reach the weights all at once, so a run that stops among them starts them again.

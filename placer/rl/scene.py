@@ -165,7 +165,16 @@ def _shared_flows(problem: Problem) -> tuple[Ints, Ints, Ints, Floats, Floats, F
     latency_ms, ms_per_byte = typical_link(problem)
     typical_ms = repeats * (latency_ms + size_bytes * ms_per_byte)
     is_weight = of_weights & (flows.way[shared] != SENT)
-    return by_unit.starts, by_unit.values, home, size_bytes, repeats, ends * 1.0, is_weight, typical_ms
+    return (
+        by_unit.starts,
+        by_unit.values,
+        home,
+        size_bytes,
+        repeats,
+        ends.astype(float),
+        is_weight,
+        typical_ms,
+    )
 
 
 def _whole_features(problem: Problem, graph: UnitGraph, tables: Tables, op_ms: Floats) -> Features:
@@ -192,7 +201,7 @@ def _edge_features(
     units, first_op = problem.units, _first_ops(problem)
     is_reversed = first_op[graph.one] > first_op[graph.other]
     early, late = np.where(is_reversed, [graph.other, graph.one], [graph.one, graph.other])
-    unit_ms = np.bincount(problem.op_unit, op_ms, units)
+    unit_ms = np.bincount(problem.op_unit, op_ms, units).astype(float)
     mean_ms, cut_ms = unit_ms.mean() + TINY, graph.cut_ms
     near, far = np.append(early, late), np.append(late, early)
     degree = np.maximum(np.bincount(near, minlength=units), 1)

@@ -20,7 +20,7 @@ Example = tuple[nn.Module, tuple[Tensor, ...]]
 
 
 def _size(rng: Rng, low: float, high: float, step: int = 1) -> int:
-    return step * round(np.exp(rng.uniform(np.log(low), np.log(high))) / step)
+    return step * round(float(np.exp(rng.uniform(np.log(low), np.log(high)))) / step)
 
 
 class _Block(nn.Module):

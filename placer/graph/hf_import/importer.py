@@ -41,7 +41,7 @@ def from_hf(
             or not isinstance(value, Integral)
             or not least <= int(value) <= MAX_REPEATS
         ):
-            raise InputError(f"{name} is a whole number from {least} up, not {value!r}.")
+            raise InputError(f"{name} is a whole number from {least} to {MAX_REPEATS:,}, not {value!r}.")
     if training and new_tokens:
         raise InputError("A training step generates nothing. Leave out either training or new_tokens.")
     with transformers_logs_off(), random_state_kept():
