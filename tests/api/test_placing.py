@@ -49,13 +49,13 @@ def test_the_search_stops_at_the_lower_bound():
     assert plan._record.search.stopped_by == "bound"
 
 
-def test_the_learner_beats_every_baseline_and_the_history_says_how():
+def test_the_search_beats_every_baseline_and_the_history_says_how():
     plan = placer.place(uneven(), MACHINE, evals=20_000)
     times_ms = [improvement.step_ms for improvement in plan.history]
     assert plan.step_ms < 0.98 * min(plan.baselines.values())
     assert times_ms == sorted(times_ms, reverse=True)
     assert times_ms[-1] == pytest.approx(plan.step_ms, rel=1e-5)
-    assert {"single", "learning"} <= {improvement.stage for improvement in plan.history}
+    assert {"single", "annealing"} <= {improvement.stage for improvement in plan.history}
 
 
 @pytest.mark.parametrize("evals", [1, 7, 300, 5000])

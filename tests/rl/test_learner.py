@@ -114,8 +114,16 @@ def test_the_shipped_policy_drafts_better_than_untrained_networks():
     assert typical_ms(shipped_policy().weights[regime_of(forks("eager"))]) < 0.97 * typical_ms(untrained)
 
 
-def test_a_kept_policy_still_means_what_it_meant():
+def test_the_history_credits_the_drafts():
+    problem = forks("eager")
+    plan = placer.place(problem.graph, problem.machine, runtime="eager", evals=80)
+    assert plan.step_ms < min(plan.baselines.values())
+    assert "learning" in {gain.stage for gain in plan.history}
+
+
+def test_a_kept_policy_still_means_what_it_meant(monkeypatch):
     """These times were recorded with version 1. If they move, features have changed under saved weights."""
+    monkeypatch.setattr(weights_module, "SPREAD", 0.5)  # wide noise brings every feature into play
     found = []
     for problem in (forks(), forks("eager"), forks("ideal", "throughput")):
         search = Search(Simulator(problem), Budget())

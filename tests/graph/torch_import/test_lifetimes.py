@@ -54,7 +54,9 @@ def layers():
         (layers, "Inference, autocast"),
     ],
 )
-def test_the_peak_is_that_of_a_real_step(make, mode):
+def test_the_peak_is_that_of_a_real_step(make, mode, monkeypatch):
+    if "autocast" in mode:  # on a CPU without bfloat16, oneDNN keeps a float32 copy of each product
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     model, inputs = make()
     simulated = simulated_bytes(model, inputs, MODES[mode])
     assert simulated == pytest.approx(measured_bytes(model, inputs, MODES[mode]), rel=0.05)
