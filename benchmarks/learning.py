@@ -96,7 +96,7 @@ def giph(search: Search) -> None:
 
 
 def shipped(search: Search) -> None:
-    """It runs the baselines inside its own time, as the other variants do."""
+    """As a callable it gets the other variants' problem, in which weights live with their first readers."""
     run_method(search, "hierarchical", 0, {})
 
 
@@ -138,7 +138,7 @@ def equal_time(bench: Workbench, cases: list[Case]) -> Iterator[list[str]]:
 def few_evals(bench: Workbench, cases: list[Case]) -> Iterator[list[str]]:
     ratios = []
     for case in cases:
-        methods = "hierarchical", untrained, "anneal", "heft"
+        methods: list[Any] = [shipped, untrained, anneal, "heft"]
         settings: dict[str, Any] = {"runtime": case.runtime, "evals": FEW_EVALS}
         times_ms = [
             [
