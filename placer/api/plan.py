@@ -48,19 +48,17 @@ class Plan:
     @cached_property
     def devices(self) -> dict[str, str]:
         """The device of every op, by name."""
-        pairs = zip(self.graph.ops.names, self._record.op_devices.tolist(), strict=True)
-        return {name: self._device_names[device] for name, device in pairs}
+        return self._record.devices_by_op()
 
     @cached_property
     def weights(self) -> dict[str, str]:
         """The device that stores each parameter and buffer, under each of its names."""
-        pairs = zip(self.graph.weights.names, self._record.weight_devices.tolist(), strict=True)
-        return {name: self._device_names[device] for names, device in pairs for name in names}
+        return self._record.devices_by_weight()
 
     @cached_property
     def order(self) -> list[str]:
         """Every op once, in the order of issue."""
-        return [self.graph.ops.names[op] for op in self._record.order.tolist()]
+        return self._record.ops_in_order()
 
     @property
     def step_ms(self) -> float:
@@ -150,14 +148,14 @@ class Plan:
 
     def save(self, path: PathLike) -> None:
         """Write the plan as JSON, with its graph and machine, atomically."""
-        from placer.api.plan_file import save_plan
+        from placer.simulator.plan_file import save_plan
 
         save_plan(self._record, path)
 
     @classmethod
     def load(cls, path: PathLike) -> "Plan":
         """Read a file that `save` wrote."""
-        from placer.api.plan_file import load_plan
+        from placer.simulator.plan_file import load_plan
 
         return cls(load_plan(path))
 

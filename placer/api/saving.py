@@ -6,11 +6,11 @@ import warnings
 from collections.abc import Callable
 
 from placer.api.plan import Plan
-from placer.api.plan_file import save_plan
 from placer.errors import InputError, PlacerWarning
 from placer.files import PathLike, check_writable, is_stream
 from placer.search.clock import Clock
 from placer.search.driver import Candidate, Search
+from placer.simulator.plan_file import save_plan
 from placer.simulator.record import PlanRecord
 
 LEAST_PAUSE_SECONDS = 15.0

@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from placer.api.plan_file import FORMAT as PLAN_FORMAT
-from placer.api.plan_file import plan_from_dict
 from placer.cli.hf_model import Workload, hf_graph
 from placer.cli.options import parse_shapes
 from placer.errors import InputError
@@ -14,6 +12,8 @@ from placer.files import existing_file, read_json
 from placer.graph.dtypes import dtype_named
 from placer.graph.file import graph_from_dict
 from placer.graph.graph import Graph
+from placer.simulator.plan_file import FORMAT as PLAN_FORMAT
+from placer.simulator.plan_file import plan_from_dict
 from placer.simulator.record import PlanRecord
 
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".gguf")

@@ -1,9 +1,9 @@
 """Hands a plan to the user."""
 
 from placer.api.plan import Plan
-from placer.api.plan_file import plan_fields
 from placer.cli.terminal import show, show_json, tell
 from placer.errors import InputError
+from placer.simulator.plan_file import plan_fields
 
 
 def deliver(plan: Plan, output: str | None, as_json: bool) -> None:

@@ -59,6 +59,18 @@ class PlanRecord:
     measured: MeasuredRecord | None = None
     ttft_ms: float | None = None  # the prompt's part of `step_ms`
 
+    def devices_by_op(self) -> dict[str, str]:
+        pairs = zip(self.graph.ops.names, self.op_devices.tolist(), strict=True)
+        return {name: self.machine.devices[device].name for name, device in pairs}
+
+    def devices_by_weight(self) -> dict[str, str]:
+        """Under each of a tied weight's names."""
+        pairs = zip(self.graph.weights.names, self.weight_devices.tolist(), strict=True)
+        return {name: self.machine.devices[device].name for names, device in pairs for name in names}
+
+    def ops_in_order(self) -> list[str]:
+        return [self.graph.ops.names[op] for op in self.order.tolist()]
+
     @property
     def fits(self) -> bool:
         devices = self.machine.devices

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import placer
-from placer.api.plan_file import plan_fields
+from placer.simulator.plan_file import plan_fields
 from placer.simulator.record import MeasuredRecord
 from tests.random_cases import random_graph, random_machine
 

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from placer.api.plan import Plan
 from placer.errors import some_of
 from placer.files import PathLike, check_format, read_json, write_atomically
 from placer.graph.file import graph_from_dict, graph_to_dict
 from placer.graph.graph import Graph, Ints, ints
 from placer.machine.file import machine_from_dict, machine_to_dict
+from placer.simulator.generation import tokens_per_s
 from placer.simulator.problem import Pins, check_order, make_problem
 from placer.simulator.record import Improvement, MeasuredRecord, PlanRecord, SearchRecord
 
@@ -22,6 +22,10 @@ Table = Mapping[str, Any]
 
 
 def save_plan(record: PlanRecord, path: PathLike) -> None:
+    write_atomically(path, plan_text(record))
+
+
+def plan_text(record: PlanRecord) -> str:
     document = {
         "format": FORMAT,
         "version": VERSION,
@@ -34,7 +38,7 @@ def save_plan(record: PlanRecord, path: PathLike) -> None:
         f'"{key}": {json.dumps(value, allow_nan=False, separators=(",", ":"))}'
         for key, value in document.items()
     )
-    write_atomically(path, "{\n" + ",\n".join(lines) + "\n}\n")
+    return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
 def load_plan(path: PathLike) -> PlanRecord:
@@ -43,24 +47,24 @@ def load_plan(path: PathLike) -> PlanRecord:
 
 def plan_fields(record: PlanRecord) -> dict[str, Any]:
     """All of a plan but its graph and machine, as values that strict JSON can hold."""
-    plan, search = Plan(record), record.search
+    names, search = [device.name for device in record.machine.devices], record.search
     return {
         "step_ms": float(record.step_ms),
         "lower_bound_ms": float(record.lower_bound_ms),
-        "ttft_ms": plan.ttft_ms,
-        "tokens_per_s": plan.tokens_per_s,
+        "ttft_ms": record.ttft_ms,
+        "tokens_per_s": tokens_per_s(record),
         "fits": record.fits,
         "runtime": record.runtime,
         "objective": record.objective,
-        "baselines": plan.baselines,
+        "baselines": dict(record.baselines),
         "measured": record.measured and asdict(record.measured),
-        "peak_bytes": plan.peak_bytes,
-        "load_ms": dict(zip(plan.peak_bytes, record.load_ms, strict=True)),
+        "peak_bytes": dict(zip(names, record.peak_bytes, strict=True)),
+        "load_ms": dict(zip(names, record.load_ms, strict=True)),
         "transfers": record.transfers,
         "transfer_bytes": record.transfer_bytes,
-        "devices": plan.devices,
-        "weights": plan.weights,
-        "order": plan.order,
+        "devices": record.devices_by_op(),
+        "weights": record.devices_by_weight(),
+        "order": record.ops_in_order(),
         "search": search and _search_fields(search),
     }
 
