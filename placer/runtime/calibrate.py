@@ -20,6 +20,7 @@ from placer.machine.links import SHARED_MEMORY
 from placer.machine.machine import Device, Fit, Link, Machine, Speed
 from placer.runtime.checks import torch_device
 from placer.runtime.profiler.devices import thread_of
+from placer.torch_compat import keep_gpu_busy
 
 CPU_TOPOLOGY = Path("/sys/devices/system/cpu")
 
@@ -133,7 +134,7 @@ def _launch_ms(device: torch.device) -> float:
     # Behind a long kernel they are all queued before the first runs, so the host's time does not count.
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     small_ops()
-    torch.cuda._sleep(50_000_000)
+    keep_gpu_busy(50_000_000)
     start.record()
     small_ops()
     end.record()

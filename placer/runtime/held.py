@@ -6,7 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-_NOT_ATTRIBUTES = ("_parameters", "_buffers", "_flat_weights")
+from placer.torch_compat import (
+    WEIGHT_TABLES,
+    buffer_table,
+    can_assign_data,
+    parameter_table,
+    release_flat_weights,
+    relink_flat_weights,
+)
 
 
 class Slot(NamedTuple):
@@ -33,14 +40,14 @@ def slots_of(model: nn.Module) -> dict[str, Slot]:
 
 
 def _own_slots(module: nn.Module, prefix: str) -> Iterator[Slot]:
-    for kind, container in (("parameter", module._parameters), ("buffer", module._buffers)):
+    for kind, container in (("parameter", parameter_table(module)), ("buffer", buffer_table(module))):
         yield from (
             Slot(prefix + key, kind, container, key) for key, it in container.items() if it is not None
         )
     for name, value in vars(module).items():
         if isinstance(value, Tensor):
             yield Slot(prefix + name, "attribute", vars(module), name)
-        elif isinstance(value, list | dict) and name not in _NOT_ATTRIBUTES:
+        elif isinstance(value, list | dict) and name not in WEIGHT_TABLES:
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                 if isinstance(item, Tensor):
                     yield Slot(f"{prefix}{name}.{key}", "attribute", value, key)
@@ -71,8 +78,7 @@ def _move_all(model: nn.Module, slots: Mapping[str, Slot], targets: Mapping[str,
         if device != tied[0].tensor.device
     ]
     recurrent = [module for module in model.modules() if isinstance(module, nn.RNNBase)] if moves else []
-    for layer in recurrent:
-        layer._flat_weight_refs = []  # a tensor with a weak reference cannot be swapped
+    release_flat_weights(recurrent)
     # What leaves an accelerator goes first, to make room on it.
     moves.sort(key=lambda move: (move[1].type != "cpu", move[0][0].tensor.is_cpu))
     with torch.inference_mode(False), torch.no_grad():
@@ -81,7 +87,7 @@ def _move_all(model: nn.Module, slots: Mapping[str, Slot], targets: Mapping[str,
             for slot in tied:
                 slot.container[slot.key] = moved
     for layer in recurrent:
-        _relink(layer)
+        relink_flat_weights(layer)
 
 
 def _moved(tensor: Tensor, device: torch.device) -> Tensor:
@@ -91,7 +97,7 @@ def _moved(tensor: Tensor, device: torch.device) -> Tensor:
     gradient = None if tensor.grad is None else tensor.grad.to(device)
     tensor.grad = None
     moved: Tensor = tensor
-    if torch._has_compatible_shallow_copy_type(tensor, value) and not (_wraps(tensor) or _wraps(value)):
+    if can_assign_data(tensor, value) and not (_wraps(tensor) or _wraps(value)):
         tensor.data = value
     else:
         moved = nn.Parameter(value, tensor.requires_grad)
@@ -113,15 +119,3 @@ def _swapped(parameter: Tensor, other: Tensor) -> bool:
     except RuntimeError:
         return False
     return True
-
-
-def _relink(layer: nn.RNNBase) -> None:
-    """cuDNN wants a layer's weights in one block, which would undo a plan that spreads them."""
-    if len({weight.device for weight in layer.parameters()}) == 1:
-        layer._init_flat_weights()
-        return
-    vars(layer)["flatten_parameters"] = lambda: None
-    try:
-        layer._init_flat_weights()
-    finally:
-        del vars(layer)["flatten_parameters"]

@@ -21,6 +21,7 @@ from placer.runtime.checks import free_bytes
 from placer.runtime.held import Slot, slots_of
 from placer.runtime.idle_weights import idle_weights
 from placer.simulator.record import PlanRecord
+from placer.torch_compat import relink_flat_weights
 
 CPU = torch.device("cpu")
 _ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"
@@ -96,7 +97,7 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint, homes: Homes, graph: 
             _by_name(model, checkpoint, homes)
     for layer in model.modules():
         if isinstance(layer, nn.RNNBase):
-            layer._flat_weights = [getattr(layer, name, None) for name in layer._flat_weights_names]
+            relink_flat_weights(layer)
 
 
 def _tied_slots(model: nn.Module) -> dict[str, list[Slot]]:

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from placer.graph.builder import Family, Kernel
 from placer.graph.graph import Only
 from placer.graph.torch_import.tensors import distinct_bytes, dtype_name, size_bytes
+from placer.torch_compat import OpOverload, stored_elements
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,7 +106,7 @@ def _matmul(first: int, call: AtenCall) -> list[Kernel]:
     n = right.shape[-1] if right.dim() > 1 else 1
     kernel = product(math.prod(left.shape[:-2]), m, n, left.shape[-1], left)
     if left.layout != torch.strided:
-        kernel = kernel._replace(flops=2 * left._nnz() * n)
+        kernel = kernel._replace(flops=2 * stored_elements(left) * n)
     return [kernel._replace(bytes_moved=call.bytes_moved)]
 
 

@@ -12,13 +12,15 @@ from placer.graph.builder import GraphBuilder
 from placer.graph.graph import Only, Role
 from placer.graph.torch_import.work import Account, AtenWatcher, Work
 from placer.graph.training import Backward
+from placer.torch_compat import (
+    checkpoint_hooks,
+    is_in_custom_function,
+    next_node_number,
+    node_number,
+    running_node,
+)
 
 _ACCUMULATE_GRAD = 2**64 - 1  # the sequence number of the nodes that store a leaf's gradient
-
-
-def next_node_number() -> int:
-    """The sequence number that this thread's next autograd node will get."""
-    return torch._C._autograd._get_sequence_nr()
 
 
 def node_of(tensor: Tensor) -> Node | None:
@@ -30,11 +32,9 @@ def node_of(tensor: Tensor) -> Node | None:
 
 def current_region() -> Hashable | None:
     """A value that the ops of one checkpoint, or of one custom function's call, share."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    if hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint":
+    if hooks := checkpoint_hooks():
         return hooks[0]
-    # `Function.apply` turns forward-mode differentiation off, which `no_grad` does not.
-    return None if torch._C._is_fwd_grad_enabled() else next_node_number()
+    return next_node_number() if is_in_custom_function() else None
 
 
 @dataclass(slots=True)
@@ -70,7 +70,7 @@ class Tape:
     def run(self, loss: Tensor, watcher: AtenWatcher) -> dict[int, Backward]:
         """Each op's backward, for `add_training_step`."""
         for node in nodes_below(loss):
-            node.register_hook(partial(self._finish, node._sequence_nr()))
+            node.register_hook(partial(self._finish, node_number(node)))
         watcher.account = self._account
         if loss.requires_grad:
             loss.backward()
@@ -81,8 +81,8 @@ class Tape:
         self._finished = number
 
     def _account(self) -> Account | None:
-        node = torch._C._current_autograd_node()
-        number = _ACCUMULATE_GRAD if node is None else node._sequence_nr()
+        node = running_node()
+        number = _ACCUMULATE_GRAD if node is None else node_number(node)
         # What the engine does after a node has finished is to sum gradients, which the builder adds itself.
         if number in (_ACCUMULATE_GRAD, self._finished):
             return None

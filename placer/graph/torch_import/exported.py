@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.utils import _pytree as pytree
 
 from placer.errors import InputError
 from placer.files import PathLike, existing_file
 from placer.graph.torch_import.names import function_name, value_operands, without_dunder
 from placer.graph.torch_import.recorder import Recorder
 from placer.graph.torch_import.tensors import operands
+from placer.torch_compat import ASSERT_METADATA, tree_unflatten
 
 _INSIDE = torch.empty(0, device="meta")  # holds the place of a value that a group has yet to make
 
@@ -97,7 +97,7 @@ class Exported:
                 writer = recorder.builder.tensors[recorder.read(result)].writer
                 if writer >= 0:  # a functional program returns the buffer's next value
                     recorder.builder.keep_with(writer, recorder.read(state[spec.target or ""]))
-        yield pytree.tree_unflatten(outputs, self._program.call_spec.out_spec)
+        yield tree_unflatten(outputs, self._program.call_spec.out_spec)
 
     def _matched(
         self, nodes: Sequence[fx.Node], args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -152,7 +152,7 @@ def _run_group(group: _Group, values: dict[fx.Node, Any], recorder: Recorder) ->
     for node in group.nodes:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
         function: Any = node.target
-        if function is not torch.ops.aten._assert_tensor_metadata.default:  # it would check the device
+        if function is not ASSERT_METADATA:  # it would check the device
             with recorder:
                 values[node] = function(*args, **kwargs)
     inside = set(group.nodes)

@@ -14,7 +14,6 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._subclasses import fake_tensor
 from torch.export import ExportedProgram
 
 from placer.errors import InputError, PlacerError, PlacerWarning, some_of
@@ -29,13 +28,7 @@ from placer.graph.torch_import.recorder import Recorder
 from placer.graph.torch_import.stand_ins import StandIns
 from placer.graph.torch_import.tensors import named_tensors
 from placer.graph.training import Optimizer, add_training_step, optimizer_named
-
-_NEEDS_VALUES = (
-    fake_tensor.DataDependentOutputException,
-    fake_tensor.DynamicOutputShapeException,
-    fake_tensor.UnsupportedOperatorException,
-    fake_tensor.UnsupportedFakeTensorException,
-)
+from placer.torch_compat import FAKE_TENSOR_LIMITS, FAKE_TENSOR_LOGGER
 
 
 class Program(Protocol):
@@ -186,7 +179,7 @@ def _explained(error: Exception, program: Program, *, has_values: bool) -> Input
     ]
     frames = [frame for frame in frames if Path(frame.filename).name != "contextlib.py"]
     where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-    if isinstance(error, _NEEDS_VALUES):
+    if isinstance(error, FAKE_TENSOR_LIMITS):
         return InputError(
             f"{program.name} needs its tensors' values{where} ({some_of(map(str, error.args))}), and tensors "
             "on the meta device have none. Pass the model and its inputs on a real device, such as the CPU."
@@ -212,7 +205,7 @@ def random_state_kept() -> Iterator[None]:
 @contextmanager
 def torch_logs_off() -> Iterator[None]:
     """These log a traceback before they raise the error that we go on to handle."""
-    loggers = [logging.getLogger(name) for name in (fake_tensor.__name__, "torch.export")]
+    loggers = [logging.getLogger(name) for name in (FAKE_TENSOR_LOGGER, "torch.export")]
     states = [logger.disabled for logger in loggers]
     try:
         for logger in loggers:

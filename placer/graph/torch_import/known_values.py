@@ -9,19 +9,26 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._ops import OpOverload
-from torch._subclasses import fake_tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
 from placer.graph.torch_import.stand_ins import StandIns
 from placer.graph.torch_import.tensors import operands, storage_of
 from placer.graph.torch_import.work import mutated_by
+from placer.torch_compat import (
+    READ_SCALAR,
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    OpOverload,
+    TorchDispatchMode,
+    unset_fake_temporarily,
+    without_dispatch_modes,
+    without_torch_function,
+)
 
 MOST_ELEMENTS = 2**20
 
 _READ_MEMORY = ("tolist", "numpy", "array")
-_NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+_NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 
 
 class KnownValues(TorchDispatchMode):
@@ -40,7 +47,7 @@ class KnownValues(TorchDispatchMode):
     def check(self, function: str, tensors: Sequence[Tensor]) -> None:
         """Refuse a torch call that would read stale values without reaching the dispatcher."""
         if function in _READ_MEMORY and any(self._is_known.get(storage_of(it)) is False for it in tensors):
-            raise fake_tensor.DataDependentOutputException(torch.ops.aten._local_scalar_dense.default)
+            raise DataDependentOutputException(READ_SCALAR)
 
     def __torch_dispatch__(
         self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -83,7 +90,7 @@ class MaskKeepingStandIns(StandIns):
     def _make(self, original: Tensor) -> Tensor:
         has_values = type(original) is Tensor and not original.is_meta and original.layout == torch.strided
         if has_values and original.dim() and _is_index_like(original):
-            with torch._C.DisableTorchFunction(), _disable_current_modes():
+            with without_torch_function(), without_dispatch_modes():
                 if (original == 1).all():
                     return self.known.add(torch.ones_like(original, device="cpu"))
         return super()._make(original)
@@ -99,5 +106,5 @@ def _is_small(tensor: Tensor) -> bool:
 
 
 def _really(func: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    with fake_tensor.unset_fake_temporarily():
+    with unset_fake_temporarily():
         return func(*args, **kwargs)

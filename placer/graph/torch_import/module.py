@@ -15,6 +15,7 @@ from placer.graph.torch_import.recorder import Recorder
 from placer.graph.torch_import.stand_ins import borrowed
 from placer.graph.torch_import.tensors import named_tensors
 from placer.limits import MAX_MODULE_DEPTH
+from placer.torch_compat import has_forward_pre_hooks
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class ModuleProgram:
     def _named_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[str, object]]:
         signature = inspect.signature(self.model.forward)
         # A hook may rewrite the arguments before `forward` gets them.
-        if not self.model._forward_pre_hooks:
+        if not has_forward_pre_hooks(self.model):
             try:
                 signature.bind(*args, **kwargs)
             except TypeError as error:

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch._ops import OpOverload
 
 from placer.graph.torch_import.tensors import operands
+from placer.torch_compat import OpOverload
 
 LOSS = "(loss)"
 """Stands for the module path in the names of the loss's ops."""

@@ -10,13 +10,12 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
 from placer.graph.builder import DraftOp, GraphBuilder, collector_paused
 from placer.graph.graph import Only
 from placer.graph.torch_import import fused
-from placer.graph.torch_import.backward import Entry, Tape, current_region, next_node_number, node_of
+from placer.graph.torch_import.backward import Entry, Tape, current_region, node_of
 from placer.graph.torch_import.known_values import MaskKeepingStandIns
 from placer.graph.torch_import.ledger import Ledger, described
 from placer.graph.torch_import.lifetimes import Lifetimes
@@ -25,6 +24,13 @@ from placer.graph.torch_import.repeats import Repeats
 from placer.graph.torch_import.stand_ins import StandIns, on_cpu
 from placer.graph.torch_import.tensors import operands, size_bytes, storage_of, stored_bytes, unbatched
 from placer.graph.torch_import.work import Account, AtenWatcher, Work
+from placer.torch_compat import (
+    is_in_custom_function,
+    next_node_number,
+    node_number,
+    tree_map_only,
+    without_torch_function,
+)
 
 T = TypeVar("T")
 
@@ -110,7 +116,7 @@ class Recorder(TorchFunctionMode):
         if (node := node_of(tensor)) and (
             entry := self.tape.entries.get(self.builder.tensors[number].writer)
         ):
-            self.tape.claim([node._sequence_nr()], entry)
+            self.tape.claim([node_number(node)], entry)
         return number
 
     def __torch_function__(
@@ -118,7 +124,7 @@ class Recorder(TorchFunctionMode):
     ) -> Any:
         name, kwargs = function_name(func), kwargs or {}
         if self._call is None and not all(tensor in self.ledger for tensor in operands((args, kwargs))):
-            args, kwargs = pytree.tree_map_only(Tensor, self._adopt, (args, kwargs))
+            args, kwargs = tree_map_only(Tensor, self._adopt, (args, kwargs))
         if self.stand_ins.fake_mode:
             if name in ("cuda", "pin_memory"):
                 return args[0]
@@ -218,7 +224,7 @@ class Recorder(TorchFunctionMode):
         return result
 
     def _save(self, tensor: Tensor) -> Tensor:
-        with torch._C.DisableTorchFunction():
+        with without_torch_function():
             if self._call:
                 self._call.saved.append((tensor, self._call.only))
             elif self.tape.entries and tensor in self.ledger:  # a custom function saves after its last op
@@ -288,5 +294,5 @@ class Recorder(TorchFunctionMode):
             draft.writes.append(private)
             entry.saved.append(private)
         entry.region = current_region()
-        if not torch._C._is_fwd_grad_enabled() and entry.gradients_for:
+        if is_in_custom_function() and entry.gradients_for:
             self._carry_gradients.update(draft.writes)

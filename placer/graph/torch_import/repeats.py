@@ -10,9 +10,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from placer.torch_compat import (
+    FakeTensor,
+    FakeTensorMode,
+    OpOverload,
+    UnguardedDispatchMode,
+    schema_of,
+    without_torch_dispatch,
+)
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _DEVICE = torch.ops.prim.device.default
@@ -31,18 +37,13 @@ class _Unusual(Exception):
     """A value that its layout does not describe."""
 
 
-class Repeats(TorchDispatchMode):
+class Repeats(UnguardedDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, fake_mode: FakeTensorMode) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._fake_mode = fake_mode
         self._answers: dict[Hashable, tuple[type, list[_Layout]]] = {}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """The watcher above this mode has already turned the compiler off, which takes time at each call."""
-        return False
 
     def __torch_dispatch__(
         self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -84,7 +85,7 @@ class Repeats(TorchDispatchMode):
 
     def _tensor(self, layout: _Layout, first: Any) -> FakeTensor:
         shape, stride, offset, dtype, stored_bytes = layout
-        with torch._C._DisableTorchDispatch():
+        with without_torch_dispatch():
             if stored_bytes is None:
                 storage = first.untyped_storage()
             else:
@@ -97,7 +98,9 @@ class Repeats(TorchDispatchMode):
 def _is_pure(function: object) -> bool:
     """Whether a call changes nothing, so that its operands' layouts decide its results'."""
     return (
-        isinstance(function, OpOverload) and function.namespace == "aten" and not function._schema.is_mutable
+        isinstance(function, OpOverload)
+        and function.namespace == "aten"
+        and not schema_of(function).is_mutable
     )
 
 

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from placer.torch_compat import GROUPED_MM
+
 
 def _grouped_matmul(
     left: Tensor,
@@ -30,6 +32,6 @@ def _lstm_layer(sequence: Tensor, *args: Any) -> tuple[Tensor, ...]:
 
 
 SHAPE_RULES: dict[object, Callable[..., Any]] = {
-    torch.ops.aten._grouped_mm.default: _grouped_matmul,
+    GROUPED_MM: _grouped_matmul,
     torch.ops.aten.mkldnn_rnn_layer.default: _lstm_layer,
 }

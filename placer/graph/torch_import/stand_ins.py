@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 from placer.graph.torch_import.names import SCOPE
 from placer.graph.torch_import.tensors import storage_of, with_tensors_replaced
+from placer.torch_compat import FakeTensorMode
 
 T = TypeVar("T")
 

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from placer.torch_compat import is_transformed, stored_elements, untransformed
+
 
 def operands(value: object) -> list[Tensor]:
     """The tensors in a torch call's arguments or result. Under `vmap`, they are the whole batches."""
@@ -29,8 +31,8 @@ def operands(value: object) -> list[Tensor]:
 
 
 def unbatched(tensor: Tensor) -> Tensor:
-    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = torch._C._functorch.get_unwrapped(tensor)
+    while is_transformed(tensor):
+        tensor = untransformed(tensor)
     return tensor
 
 
@@ -103,7 +105,8 @@ def size_bytes(tensor: Tensor) -> int:
     if tensor.layout == torch.strided:
         return tensor.numel() * tensor.element_size()
     index_bytes = 8 * (tensor.sparse_dim() if tensor.is_sparse else 1)
-    return tensor._nnz() * (index_bytes + math.prod(tensor.shape[tensor.sparse_dim() :]) * tensor.itemsize)
+    value_bytes = math.prod(tensor.shape[tensor.sparse_dim() :]) * tensor.itemsize
+    return stored_elements(tensor) * (index_bytes + value_bytes)
 
 
 def distinct_bytes(tensor: Tensor) -> int:

@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import HigherOrderOperator, OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from placer.graph.builder import Kernel
 from placer.graph.graph import Only
@@ -17,6 +15,7 @@ from placer.graph.torch_import.aten_costs import AtenCall, cpu_scratch_bytes, es
 from placer.graph.torch_import.shape_rules import SHAPE_RULES
 from placer.graph.torch_import.stand_ins import StandIns
 from placer.graph.torch_import.tensors import operands, storage_of, stored_bytes
+from placer.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, schema_of
 
 
 @dataclass(slots=True)
@@ -121,5 +120,5 @@ def mutated_by(function: OpOverload, args: Sequence[Any], kwargs: Mapping[str, A
 
 @cache
 def _written_arguments(function: OpOverload) -> list[tuple[int, str]]:
-    arguments = enumerate(function._schema.arguments)
+    arguments = enumerate(schema_of(function).arguments)
     return [(at, arg.name) for at, arg in arguments if arg.alias_info and arg.alias_info.is_write]

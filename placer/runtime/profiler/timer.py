@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
 from placer.graph.graph import Graph, Stage
-from placer.graph.torch_import.backward import next_node_number, nodes_below
+from placer.graph.torch_import.backward import nodes_below
 from placer.graph.torch_import.names import function_name, op_name
 from placer.graph.torch_import.tensors import operands
 from placer.runtime.profiler.stopwatch import UNTIMED, Stopwatch
+from placer.torch_compat import next_node_number, node_number, tree_map_only
 
 _NEED_LENGTHS_ON_THE_CPU = {
     "_pack_padded_sequence",
@@ -88,7 +88,7 @@ class OpTimer(TorchFunctionMode):
         """A node's span includes the summing and storing of its gradients, as the graph's op does."""
         self._stopwatch.switch(UNTIMED)
         for node in nodes_below(loss):
-            entry = bisect_right(self._node_limits, node._sequence_nr())
+            entry = bisect_right(self._node_limits, node_number(node))
             if entry < len(self._node_owners):
                 node.register_prehook(partial(self._enter_node, self._node_owners[entry]))
         loss.backward(inputs=weights)
@@ -105,7 +105,7 @@ class OpTimer(TorchFunctionMode):
             return args, kwargs
         if len({tensor.device for tensor in operands((args, kwargs)) if tensor.dim()}) < 2:
             return args, kwargs
-        moved: tuple[Sequence[Any], Mapping[str, Any]] = pytree.tree_map_only(
+        moved: tuple[Sequence[Any], Mapping[str, Any]] = tree_map_only(
             Tensor, lambda tensor: tensor.to(self._device), (args, kwargs)
         )
         return moved

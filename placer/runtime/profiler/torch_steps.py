@@ -21,6 +21,7 @@ from placer.runtime.profiler.devices import thread_of
 from placer.runtime.profiler.stopwatch import UNTIMED, stopwatch_for
 from placer.runtime.profiler.timer import OpTimer
 from placer.runtime.profiler.workload import Workload, idle_optimizer
+from placer.torch_compat import ASSERT_METADATA, flat_arguments
 
 
 def profile_torch(
@@ -140,9 +141,7 @@ class _Replay(fx.Interpreter):
         self._op: int | None = None
 
     def called(self, args: Any, kwargs: Any) -> Any:
-        spec = self.module._in_spec
-        names = spec.child(1).context  # type: ignore[operator, union-attr]
-        flat = spec.flatten_up_to((args, {name: kwargs[name] for name in names}))  # type: ignore[operator, union-attr]
+        flat = flat_arguments(self.module, args, kwargs)
         return self.graph.process_outputs(self.run(*flat, enable_io_processing=False))
 
     def run_node(self, n: fx.Node) -> Any:
@@ -155,7 +154,7 @@ class _Replay(fx.Interpreter):
         return result
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if target is torch.ops.aten._assert_tensor_metadata.default:  # it would check the device
+        if target is ASSERT_METADATA:  # it would check the device
             return None
         args, kwargs = self._timer.on_device(function_name(target), args, kwargs)
         return target(*args, **kwargs)
