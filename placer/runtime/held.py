@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from placer.graph.torch_import.containers import replace_item
 from placer.torch_compat import (
     WEIGHT_TABLES,
     buffer_table,
@@ -28,6 +29,9 @@ class Slot(NamedTuple):
     def tensor(self) -> Tensor:
         tensor: Tensor = self.container[self.key]
         return tensor
+
+    def put(self, tensor: Tensor) -> None:
+        replace_item(self.container, self.key, tensor)
 
 
 def slots_of(model: nn.Module) -> dict[str, Slot]:
@@ -85,7 +89,7 @@ def _move_all(model: nn.Module, slots: Mapping[str, Slot], targets: Mapping[str,
         for tied, device in moves:
             moved = _moved(tied[0].tensor, device)
             for slot in tied:
-                slot.container[slot.key] = moved
+                slot.put(moved)
     for layer in recurrent:
         relink_flat_weights(layer)
 

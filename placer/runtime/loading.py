@@ -114,7 +114,7 @@ def _put(tied: list[Slot], value: Tensor) -> None:
         value = value if isinstance(value, nn.Parameter) else nn.Parameter(value, old.requires_grad)
         value.requires_grad_(old.requires_grad)
     for slot in tied:
-        slot.container[slot.key] = value
+        slot.put(value)
 
 
 def _by_name(model: nn.Module, checkpoint: Checkpoint, homes: Homes) -> None:

@@ -1,6 +1,5 @@
 """The tensors that a recorded run uses in place of the user's, so that it changes none of theirs."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -8,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from placer.graph.torch_import.containers import map_items
 from placer.graph.torch_import.names import SCOPE
 from placer.graph.torch_import.tensors import storage_of, with_tensors_replaced
 from placer.torch_compat import FakeTensorMode
@@ -79,12 +79,8 @@ def borrowed(model: nn.Module, replace: Callable[[Tensor], Tensor]) -> Iterator[
     def copied(value: object) -> object:
         if isinstance(value, Tensor):
             return replace(value)
-        if isinstance(value, dict):
-            duplicate = copy.copy(value)
-            duplicate.update({key: replace(item) for key, item in value.items() if isinstance(item, Tensor)})
-            return duplicate
-        if type(value) is list:
-            return [replace(item) if isinstance(item, Tensor) else item for item in value]
+        if isinstance(value, list | dict):
+            return map_items(value, lambda item: replace(item) if isinstance(item, Tensor) else item)
         return set(value) if type(value) is set else value
 
     originals = [(vars(module), dict(vars(module))) for module in model.modules()]

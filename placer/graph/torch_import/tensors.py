@@ -3,14 +3,14 @@
 import copy
 import dataclasses
 import math
-import operator
 from collections.abc import Callable, Iterator, Mapping
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from placer.graph.torch_import.containers import replace_items, shallow_copy
 from placer.torch_compat import is_transformed, stored_elements, untransformed
 
 
@@ -61,16 +61,22 @@ def with_tensors_replaced(value: Any, replace: Callable[[Tensor], Tensor], copie
     if isinstance(value, tuple):
         items = [with_tensors_replaced(item, replace, copies) for item in value]
         return getattr(value, "_make", type(value))(items)
+    if isinstance(value, MappingProxyType):
+        return MappingProxyType(
+            {key: with_tensors_replaced(it, replace, copies) for key, it in value.items()}
+        )
+    if isinstance(value, list | dict):
+        duplicate = copies[id(value)] = shallow_copy(value)
+        replace_items(duplicate, lambda item: with_tensors_replaced(item, replace, copies))
+        return duplicate
     # A mapping that is no dict keeps its items in an attribute, which a shallow copy would share.
-    is_container = isinstance(value, list | dict)
-    parts = _parts(value, True) if is_container or not isinstance(value, Mapping) else _attributes(value)
-    if not parts and not is_container:
+    parts = _attributes(value) if isinstance(value, Mapping) else _parts(value, True)
+    if not parts:
         return value
     duplicate = copies[id(value)] = copy.copy(value)
     if duplicate is not value:  # as an enum's member is
-        store: Any = operator.setitem if is_container else object.__setattr__
         for key, part in parts:
-            store(duplicate, key, with_tensors_replaced(part, replace, copies))
+            object.__setattr__(duplicate, str(key), with_tensors_replaced(part, replace, copies))
     return duplicate
 
 
