@@ -71,6 +71,9 @@ ASSERT_METADATA = _needed("ops.aten._assert_tensor_metadata.default")
 GROUPED_MM = _needed("ops.aten._grouped_mm.default")
 READ_SCALAR = _needed("ops.aten._local_scalar_dense.default")
 
+SCALER_FUNCTIONS = (_needed("_amp_foreach_non_finite_check_and_unscale_").__name__, "_fused_")
+"""How the names begin of the functions to which `GradScaler` gives its scale. It has no hooks."""
+
 
 # Modes. The public way to leave one is to end its `with` block, which a mode cannot do from inside.
 
@@ -144,6 +147,9 @@ def schema_of(function: OpOverload) -> torch.FunctionSchema:
 next_node_number: Callable[[], int] = _needed("_C._autograd._get_sequence_nr")
 running_node: Callable[[], Node | None] = _needed("_C._current_autograd_node")
 backward_pass_id: Callable[[], int] = _needed("_C._current_graph_task_id")  # -1 outside any
+with_version_kept = _needed(
+    "autograd._unsafe_preserve_version_counter"
+)  # for a "write" that changes no value
 _is_forward_ad_enabled = _needed("_C._is_fwd_grad_enabled")
 _innermost_hooks = _needed("_C._autograd._top_saved_tensors_default_hooks")
 for _name in ("_sequence_nr", "_input_metadata"):
@@ -155,10 +161,10 @@ def node_number(node: Node) -> int:
     return node._sequence_nr()
 
 
-def gradient_device(node: Node, output: int) -> torch.device:
-    """Where the node wants the gradient of that output of its op."""
-    device: torch.device = node._input_metadata[output].device
-    return device
+def output_metadata(node: Node) -> list[Any]:
+    """The `shape`, `dtype` and `device` of each output of the node's op, which may have been freed."""
+    metadata: list[Any] = node._input_metadata
+    return metadata
 
 
 def is_in_custom_function() -> bool:
