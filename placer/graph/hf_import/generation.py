@@ -11,6 +11,7 @@ from torch import Tensor
 from placer.errors import InputError
 from placer.graph.builder import DraftOp, GraphBuilder
 from placer.graph.graph import DECODE, PROMPT, Graph, Role
+from placer.graph.hf_import.cache_ties import tie_cache_layers
 from placer.graph.hf_import.examples import accepts
 from placer.graph.torch_import.importer import random_state_kept
 from placer.graph.torch_import.known_values import MaskKeepingStandIns
@@ -70,6 +71,7 @@ def record_generation(model: Any, inputs: Mapping[str, Tensor], new_tokens: int)
                 output = model(**last, **carried)
             builder.add_output(recorder.read(output.logits))
             rewritten = {path: recorder.read(tensor) for path, tensor in named_tensors(carried)}
+    tie_cache_layers(builder, written, held)
     _share_storage(builder, held, written, rewritten)
     return builder.build()
 

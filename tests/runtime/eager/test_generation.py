@@ -1,11 +1,25 @@
+import copy
 from functools import cache
 
 import pytest
 import torch
+import transformers as hf
 
 import placer
+from placer.graph.torch_import.tensors import named_tensors
 from tests.lazy_devices import COPIES
-from tests.runtime.eager.cases import MACHINE, PADDED, TOKENS, Model, by_module, fresh, placed, random_plan
+from tests.runtime.eager.cases import (
+    MACHINE,
+    PADDED,
+    SIZES,
+    TOKENS,
+    WORDS,
+    Model,
+    by_module,
+    fresh,
+    placed,
+    random_plan,
+)
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:You are calling .generate", "ignore:The input .* has the shape"
@@ -26,6 +40,38 @@ def test_any_plan_for_the_two_phases_generates_the_plain_tokens(name, options):
     model = placed(fresh(name), random_plan(graph_of(name), seed=len(options), weights_apart=True))
     expected = fresh(name).generate(TOKENS, **GREEDY, **options)
     assert model.generate(TOKENS, **GREEDY, **options).tolist() == expected.tolist()
+
+
+MAMBA2 = {
+    "mamba_n_heads": 4,
+    "mamba_d_head": 8,
+    "mamba_d_state": 4,
+    "mamba_chunk_size": 4,
+    "mamba_n_groups": 1,
+}
+STATEFUL = {
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "use_mamba_kernels": False},
+    "falcon_h1": MAMBA2 | {"mamba_d_ssm": 32, "head_dim": 4},  # each layer has both states and attention
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+}
+
+
+@pytest.mark.parametrize(("kind", "prompt"), [("jamba", 6), ("falcon_h1", 6), ("lfm2", 2)])
+@torch.no_grad()
+def test_any_plan_keeps_each_layers_cache_where_beam_search_looks_for_it(kind, prompt):
+    config = hf.AutoConfig.for_model(kind, **SIZES, **WORDS, **STATEFUL[kind], num_key_value_heads=2)
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        plain = hf.AutoModelForCausalLM.from_config(config).eval()
+    graph, tokens = placer.from_hf(plain.config, batch=2, prompt=prompt, new_tokens=NEW), TOKENS[:, :prompt]
+    for seed in range(2):
+        model = placed(copy.deepcopy(plain), random_plan(graph, seed))
+        states = model(tokens, use_cache=True).past_key_values
+        states.reorder_cache(torch.tensor([1, 0]))  # outside the model, so nothing is moved for it
+        for layer in getattr(states, "layers", []):
+            assert len({tensor.device for _, tensor in named_tensors(layer) if tensor.dim()}) == 1
+    expected = plain.generate(tokens, **GREEDY, num_beams=2)
+    assert model.generate(tokens, **GREEDY, num_beams=2).tolist() == expected.tolist()
 
 
 def test_a_forced_start_warns_only_if_the_planned_cache_cannot_hold_it():
