@@ -2,6 +2,8 @@
 
 import os
 import warnings
+import weakref
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 import psutil
 
 from placer.errors import PlacerWarning
+from placer.machine.accelerators import free_accelerator_bytes, why_unusable
 from placer.machine.catalogue import Entry, catalogue, find_entry
 from placer.machine.links import default_links
 from placer.machine.machine import Device, Machine
@@ -20,9 +23,34 @@ GENERIC_CPU_CORES = 8
 """How many cores the catalogue's generic `cpu` stands for."""
 
 
+_own_bytes: dict[int, int] = {}
+"""What this process held on each detected device, by the `id` of the device, for as long as that lives."""
+
+
 def detect_machine() -> Machine:
     devices = (*_gpus(), _cpu())
     return Machine(devices, default_links(devices))
+
+
+def with_model_freed(machine: Machine, resident_bytes: Mapping[str, int]) -> Machine:
+    """The machine, with the memory that the model to be placed takes on each detected device.
+
+    `apply` counts that as free too. A device that the user described or changed keeps its memory, and none
+    gains more than the process held on it, in case the model came there after the detection.
+    """
+    gains = [min(resident_bytes.get(it.name, 0), _own_bytes.get(id(it), 0)) for it in machine.devices]
+    if not any(gains):
+        return machine
+    pairs = zip(machine.devices, gains, strict=True)
+    return replace(
+        machine, devices=tuple(replace(it, memory_bytes=it.memory_bytes + gain) for it, gain in pairs)
+    )
+
+
+def _detected(device: Device, own_bytes: int) -> Device:
+    _own_bytes[id(device)] = own_bytes
+    weakref.finalize(device, _own_bytes.pop, id(device))
+    return device
 
 
 def _gpus() -> list[Device]:
@@ -30,15 +58,11 @@ def _gpus() -> list[Device]:
 
     devices = []
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
-        try:
-            card = torch.cuda.get_device_properties(index)
-            free_bytes, _ = torch.cuda.mem_get_info(index)
-            # What this process holds is most often the very model that is about to be placed.
-            free_bytes += torch.cuda.memory_reserved(index)
-        except RuntimeError as error:
-            cause = str(error).partition("\n")[0]
-            _warn(f"cuda:{index} is left out, as it cannot be opened ({cause}). Check it with nvidia-smi.")
+        gpu = torch.device("cuda", index)
+        if (reason := why_unusable(gpu)) is not None:
+            _warn(f"{gpu} is left out, as {reason}.")
             continue
+        card = torch.cuda.get_device_properties(index)
         entry = find_entry(card.name)
         like = entry or _most_similar(card)
         if entry is None:
@@ -46,8 +70,11 @@ def _gpus() -> list[Device]:
                 f"cuda:{index} ({card.name}) is not in the catalogue, so it is timed as {like.kind}. "
                 "For better estimates, give its flops and memory_bandwidth in a machine file."
             )
-        # Asking for free memory made the CUDA context, so that is already counted.
-        devices.append(Device(f"cuda:{index}", entry.kind if entry else card.name, free_bytes, 0, like.speed))
+        # The CUDA context exists by now, so it is already counted.
+        device = Device(
+            str(gpu), entry.kind if entry else card.name, free_accelerator_bytes(gpu) or 0, 0, like.speed
+        )
+        devices.append(_detected(device, torch.cuda.memory_allocated(gpu)))
     return devices
 
 
@@ -68,7 +95,8 @@ def _cpu() -> Device:
     assert generic is not None
     share = _cores() / GENERIC_CPU_CORES
     rates = {dtype: rate * share for dtype, rate in generic.speed.flops_per_s.items()}
-    return replace(generic.device("cpu", free_cpu_bytes()), speed=replace(generic.speed, flops_per_s=rates))
+    device = replace(generic.device("cpu", free_cpu_bytes()), speed=replace(generic.speed, flops_per_s=rates))
+    return _detected(device, psutil.Process().memory_info().rss)
 
 
 def free_cpu_bytes() -> int:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from placer.errors import InputError, did_you_mean, format_bytes, some_of
 from placer.graph.graph import Graph
 from placer.graph.torch_import.tensors import dtype_name, size_bytes, storage_of
+from placer.machine.accelerators import free_accelerator_bytes, why_unusable
 from placer.machine.detect import free_cpu_bytes
 from placer.machine.machine import Machine
 from placer.runtime.held import Slot, slots_of
@@ -78,11 +79,7 @@ def _why_absent(name: str) -> str | None:
         count = device_count()
         if device.index >= count:
             return f"torch finds {count or 'no'} {device.type} device{'s' * (count != 1)} here"
-    try:
-        torch.empty(0, device=device)
-    except (RuntimeError, AssertionError, ImportError) as error:
-        return f"torch cannot open it ({str(error).splitlines()[0][:120]})"
-    return None
+    return why_unusable(device)
 
 
 def check_memory(model: nn.Module, record: PlanRecord, devices: Sequence[str]) -> None:
@@ -105,21 +102,14 @@ def check_memory(model: nn.Module, record: PlanRecord, devices: Sequence[str]) -
         if need_bytes > room_bytes:
             raise InputError(
                 f"The plan needs {format_bytes(need_bytes)} on {device}, and only {format_bytes(room_bytes)} "
-                "is free. Free some memory there, or plan again for this machine (leave out machine=)."
+                "is free. Free some memory there, or import this model and plan again for this machine "
+                "(leave out machine=)."
             )
 
 
 def free_bytes(device: torch.device) -> int | None:
     """With what torch's allocator holds but does not use. None where the backend cannot tell."""
-    if device.type == "cpu":
-        return free_cpu_bytes()
-    backend = getattr(torch, device.type, None)
-    if backend is None or not hasattr(backend, "mem_get_info"):
-        return None
-    found: int = backend.mem_get_info(device)[0]
-    if hasattr(backend, "memory_reserved"):
-        found += backend.memory_reserved(device) - backend.memory_allocated(device)
-    return found
+    return free_cpu_bytes() if device.type == "cpu" else free_accelerator_bytes(device)
 
 
 def check_placeable(model: object, *, needs_values: bool = True) -> None:

@@ -1,16 +1,21 @@
 """Detection, against a mock of torch.cuda and a folder that stands in for the control groups."""
 
+import gc
 import os
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
+from torch import nn
 
+import placer
 from placer.errors import PlacerWarning
 from placer.machine import detect
 from placer.machine.machine import Machine
+from placer.torch_compat import FakeTensorMode
 
 GIB = 2**30
 RTX_3090 = SimpleNamespace(name="NVIDIA GeForce RTX 3090", major=8, minor=6, multi_processor_count=82)
@@ -27,19 +32,23 @@ def plain_host(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
 
-def install(monkeypatch: pytest.MonkeyPatch, *cards: SimpleNamespace | None) -> None:
-    """Each card has 10 GiB free and 1 GiB held by this process. None is one that cannot be opened."""
+def install(monkeypatch, *cards, allocated_bytes=GIB):
+    """Each card has 10 GiB free, and 2 GiB in torch's allocator. One with an `error` runs no kernel."""
+    real_ones = torch.ones
 
-    def mem_get_info(index: int) -> tuple[int, int]:
-        if cards[index] is None:
-            raise RuntimeError("CUDA error: out of memory\nFor debugging")
-        return 10 * GIB, 24 * GIB
+    def ones(*shape, device=None, **options):
+        if getattr(device, "type", None) == "cuda" and hasattr(cards[device.index], "error"):
+            raise RuntimeError(f"{cards[device.index].error}\nFor debugging")
+        return real_ones(*shape, **options)
 
+    monkeypatch.setattr(torch, "ones", ones)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
     monkeypatch.setattr(torch.cuda, "get_device_properties", cards.__getitem__)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", mem_get_info)
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda index: GIB)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_80"])
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (10 * GIB, 24 * GIB))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 2 * GIB)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: allocated_bytes)
 
 
 def write(folder: Path, files: dict[str, object]) -> None:
@@ -96,7 +105,7 @@ def test_the_cpus_speed_follows_its_cores(files: dict[str, object], cores: float
     assert cpu_flops(Machine.detect()) == pytest.approx(cpu_flops(Machine.load("cpu")) * cores / 8)
 
 
-def test_a_gpu_has_what_is_free_or_ours_and_its_context_is_not_taken_twice(
+def test_a_gpu_has_what_is_free_or_cached_and_its_context_is_not_taken_twice(
     monkeypatch: pytest.MonkeyPatch,
 ) -> None:
     install(monkeypatch, RTX_3090, RTX_3090)
@@ -117,6 +126,85 @@ def test_an_unknown_card_is_timed_as_a_similar_one_with_a_warning(monkeypatch: p
 
 
 def test_a_card_that_cannot_be_opened_is_left_out_with_a_warning(monkeypatch: pytest.MonkeyPatch) -> None:
-    install(monkeypatch, None, RTX_3090)
+    install(monkeypatch, SimpleNamespace(error="CUDA error: out of memory"), RTX_3090)
     with pytest.warns(PlacerWarning, match=r"cuda:0 is left out.*\(CUDA error: out of memory\)"):
         assert [device.name for device in Machine.detect().devices] == ["cuda:1", "cpu"]
+
+
+@pytest.mark.parametrize(
+    ("hip", "error", "architecture"),
+    [
+        (None, "CUDA error: no kernel image is available for execution on the device", "sm_61"),
+        ("7.0", "HIP error: invalid device function", "gfx1036"),
+    ],
+)
+def test_a_card_that_torch_has_no_kernels_for_is_left_out_and_refused(hip, error, architecture, monkeypatch):
+    model = nn.Linear(4, 4)
+    plan = placer.simulate(placer.from_torch(model, torch.zeros(4)), "t4", "cuda:0")
+    install(monkeypatch, SimpleNamespace(name="Old", major=6, minor=1, gcnArchName="gfx1036", error=error))
+    monkeypatch.setattr(torch.version, "hip", hip)
+    message = f"no kernels for it .Old, {architecture}., only for sm_75, sm_80.*torch for {architecture}"
+    with pytest.warns(PlacerWarning, match=f"cuda:0 is left out.*{message}"):
+        assert [device.name for device in Machine.detect().devices] == ["cpu"]
+    with pytest.raises(placer.InputError, match=f"uses cuda:0, but .*{message}"):
+        placer.apply(model, plan)
+
+
+WEIGHT_BYTES = 4 * 256 * 256
+
+
+def layer_on(device):
+    """A fake tensor can be on a GPU that is not there."""
+    layer = nn.Linear(256, 256, bias=False)
+    graph = placer.from_torch(layer, torch.zeros(256))
+    with FakeTensorMode():
+        layer.weight = nn.Parameter(torch.empty(256, 256, device=device))
+    return layer, graph
+
+
+def memory_bytes(graph, machine=None):
+    return [device.memory_bytes for device in placer.simulate(graph, machine, "cpu").machine.devices]
+
+
+def test_the_planned_models_own_memory_is_free_and_another_models_is_not(monkeypatch):
+    layer, graph = layer_on("cuda:0")
+    install(monkeypatch, RTX_3090)
+    assert memory_bytes(graph) == memory_bytes(graph, Machine.detect()) == [11 * GIB + WEIGHT_BYTES, 20 * GIB]
+    layer.weight = nn.Parameter(torch.zeros(256, 256))
+    layer.weight.grad = torch.zeros(256, 256)
+    assert memory_bytes(graph) == [11 * GIB, 20 * GIB + 2 * WEIGHT_BYTES]
+    del layer
+    gc.collect()
+    assert memory_bytes(graph) == [11 * GIB, 20 * GIB]
+
+
+def test_the_weights_that_a_dropped_trace_shared_still_count():
+    layer, x = nn.Linear(256, 256, bias=False), torch.zeros(256)
+    graphs = [
+        placer.from_torch(torch.fx.symbolic_trace(layer), x),
+        placer.from_torch(torch.export.export(layer, (x,))),
+    ]
+    gc.collect()
+    assert [memory_bytes(graph) for graph in graphs] == [[20 * GIB + WEIGHT_BYTES]] * 2
+
+
+def test_nothing_is_added_twice_or_to_a_limit_or_for_a_model_that_came_later(monkeypatch):
+    _layer, graph = layer_on("cuda:0")
+    install(monkeypatch, RTX_3090)
+    here = Machine.detect()
+    assert memory_bytes(graph, placer.simulate(graph, here, "cpu").machine)[0] == 11 * GIB + WEIGHT_BYTES
+    limited = replace(here, devices=(replace(here.devices[0], memory_bytes=GIB), here.devices[1]))
+    assert memory_bytes(graph, limited)[0] == GIB
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 0)
+    assert memory_bytes(graph, Machine.detect())[0] == 12 * GIB
+
+
+def test_planning_again_beside_another_model_gives_a_plan_that_applies(monkeypatch):
+    model, x = nn.Linear(2048, 2048), torch.zeros(4096, 2048)
+    graph = placer.from_torch(model, x)
+    install(monkeypatch, RTX_3090, allocated_bytes=2 * GIB)
+    first = placer.place(graph, evals=20)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (2**20, 24 * GIB))
+    with pytest.raises(placer.InputError, match=r"on cuda:0, and only 1\.0 MiB is free.*plan again"):
+        placer.apply(model, first)
+    assert placer.apply(model, placer.place(graph, evals=20))(x[:1]).tolist() == [model.bias.tolist()]

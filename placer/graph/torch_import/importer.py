@@ -20,7 +20,9 @@ from placer.errors import InputError, PlacerError, PlacerWarning, some_of
 from placer.files import PathLike
 from placer.graph.builder import GraphBuilder
 from placer.graph.graph import Graph
+from placer.graph.resident import note_resident
 from placer.graph.torch_import.exported import Exported, load_program
+from placer.graph.torch_import.footprint import Footprint
 from placer.graph.torch_import.known_values import MaskKeepingStandIns
 from placer.graph.torch_import.loss import Loss, check_scalar, default_loss
 from placer.graph.torch_import.module import ModuleProgram
@@ -83,7 +85,10 @@ def from_torch(
             PlacerWarning,
             stacklevel=2,
         )
-    return recorder.builder.build()
+    graph = recorder.builder.build()
+    if isinstance(model, nn.Module | ExportedProgram):
+        note_resident(graph, Footprint(model))
+    return graph
 
 
 def _program(model: object, args: object, kwargs: object) -> Program:

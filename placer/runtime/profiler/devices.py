@@ -11,6 +11,7 @@ import torch
 
 from placer.cost.profile import profiled_kinds
 from placer.errors import InputError, PlacerWarning
+from placer.machine.accelerators import why_unusable
 from placer.machine.catalogue import find_entry
 from placer.machine.detect import usable_cores
 from placer.machine.machine import Device, Machine
@@ -28,6 +29,8 @@ def absence(device: Device) -> str | None:
     index = torch_device(device.name).index
     if index >= torch.cuda.device_count():
         return "torch finds no such GPU"
+    if (reason := why_unusable(torch_device(device.name))) is not None:
+        return reason
     card = torch.cuda.get_device_name(index)
     planned, found = find_entry(device.kind), find_entry(card)
     return (
