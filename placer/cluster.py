@@ -1,6 +1,7 @@
 """Work spread over machines with Ray."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,6 +16,9 @@ from placer.extras import require
 T = TypeVar("T")
 
 LOCAL = "local"
+DEFAULT_PORT = 6379
+"""Of `ray start --head`."""
+
 RETRIES = 5
 """Of a task whose worker dies."""
 
@@ -79,6 +83,21 @@ def _call(function: Callable[..., T], *args: Any) -> T:
     return function(*args)
 
 
+def is_address(text: str) -> bool:
+    """Whether Ray can take this as it is. Its client's addresses have a default port of their own."""
+    return bool(re.fullmatch(rf"auto|{LOCAL}|\w+://.+|.+:\d+", text.strip()))
+
+
+def check_address(address: str) -> None:
+    """A host with no port is refused, since a mistyped word would otherwise be looked up and dialled."""
+    if not is_address(address):
+        host = address.strip().removesuffix(":") or "HOST"
+        raise InputError(
+            f"Ray's address {address!r} has no port. Give the head's, as in {host}:{DEFAULT_PORT} (Ray's "
+            f"default), or 'auto', or {LOCAL!r} for a new instance on this machine."
+        )
+
+
 @contextmanager
 def connected(address: str) -> Iterator[Cluster]:
     """The cluster at the address, or a new instance for `LOCAL`. An open connection is used as it is."""
@@ -92,6 +111,7 @@ def connected(address: str) -> Iterator[Cluster]:
         if was_loaded and ray.is_initialized():
             yield Cluster(ray)
             return
+        check_address(address)
         if is_local:
             stack.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
             # Even with no dashboard and no statistics, this server asks cloud providers' metadata addresses.

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from placer.errors import InputError, format_bytes
+from placer.interrupts import interrupts_deferred
 from placer.limits import MAX_FILE_BYTES
 
 PathLike = str | os.PathLike[str]
@@ -83,7 +84,7 @@ def write_atomically(path: PathLike, contents: str | bytes) -> None:
         if is_stream(file):
             file.write_bytes(data)
             return
-        with _draft_beside(file, data) as draft:
+        with interrupts_deferred(), _draft_beside(file, data) as draft:
             flush_to_disk(draft)
             if file.exists():
                 shutil.copymode(file, draft)

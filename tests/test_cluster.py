@@ -114,7 +114,31 @@ def check_measured_runs(folder):
         ("--ray model.py:build", "--ray=local model.py:build"),
         ("--ray head:6379 x", "--ray head:6379 x"),
         ("--ray auto", "--ray auto"),
+        ("--ray head x", "--ray head x"),
+        ("--ray 127.0.0.1", "--ray 127.0.0.1"),
+        ("--ray absent.onnx", "--ray=local absent.onnx"),
+        ("--ray hf:gpt2", "--ray=local hf:gpt2"),
+        ("--ray .", "--ray=local ."),
     ],
 )
 def test_the_flags_address_is_optional(typed, read):
     assert _with_ray_address(typed.split()) == read.split()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "pretrain -o policy.out --ray localhost",
+        "pretrain -o policy.out --ray=localhost",
+        "benchmark --ray localhost absent.onnx",
+        "place absent.py:build --measure --ray localhost",
+    ],
+)
+def test_a_host_with_no_port_is_refused_before_anything_starts(line, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("ray.init", pytest.fail)
+    with pytest.raises(SystemExit, match="2"):
+        main(line.split())
+    assert "as in localhost:6379" in capsys.readouterr().err
+    with pytest.raises(placer.InputError, match="has no port"), connected("localhost"):
+        pass

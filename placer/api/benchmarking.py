@@ -19,6 +19,7 @@ from placer.errors import InputError, NoFitError
 from placer.files import PathLike
 from placer.graph.file import graph_to_dict
 from placer.graph.graph import Graph
+from placer.interrupts import interrupts_deferred
 from placer.machine.file import machine_to_dict
 from placer.machine.machine import Machine
 from placer.search.driver import Method
@@ -80,7 +81,8 @@ def benchmark(
             if outcome is not None:
                 row |= outcome()
                 if file is not None:
-                    file.add(key, row)
+                    with interrupts_deferred():
+                        file.add(key, row)
             rows.append(row)
             if progress is not None:
                 progress(dict(row), len(rows), total)

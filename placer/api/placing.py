@@ -114,19 +114,18 @@ def place(
         search.tied = tied.simulator
         return search
 
-    with budget.clock.skipping_compilation():
-        pins = read_pins(graph, machine, pin, None, "pin")
-        limits = target_limits(graph, machine, target)
-        search = search_on(machine)
-        check_can_fit(search.problem, search.program_order.program)
-        task = _Task(method, name, int(seed), earlier, weights)
-        if evaluator is None:
-            record = _simulated(search, task, saver)
-        else:
-            record = _measured(search, task, saver, evaluator, search_on, report)
-    plan = Plan(with_accelerate(record) if not pin and target in (None, "device-map") else record)
-    saver.finish(plan)
-    return plan
+    with saver:
+        with budget.clock.skipping_compilation():
+            pins = read_pins(graph, machine, pin, None, "pin")
+            limits = target_limits(graph, machine, target)
+            search = search_on(machine)
+            check_can_fit(search.problem, search.program_order.program)
+            task = _Task(method, name, int(seed), earlier, weights)
+            if evaluator is None:
+                record = _simulated(search, task, saver)
+            else:
+                record = _measured(search, task, saver, evaluator, search_on, report)
+        return saver.finish(with_accelerate(record) if not pin and target in (None, "device-map") else record)
 
 
 def _checked_start(start: Plan | PathLike, graph: Graph, method: str | Method) -> PlanRecord:
@@ -148,8 +147,10 @@ def _simulated(search: Search, task: _Task, saver: Saver) -> PlanRecord:
     saver.watch(search, lambda best: _record(search, best, baselines, _effort(search, name, seed)))
     try:
         run_method(search, method, seed, baselines, start, weights)
+        saver.hold_interrupts()
         stopped_by = search.stopped_by or "method"
     except KeyboardInterrupt:
+        saver.hold_interrupts()
         if start is not None:  # it may have come during the baselines, before the start's turn
             search.stage = "start"
             search.offer(carried_over(search, start))
@@ -193,6 +194,7 @@ def _measured(
     contest = run_contest(
         first, evaluator, baselines, entrants, explore if has_method else None, seed, progress
     )
+    saver.hold_interrupts()
     if start is not None and contest.stopped_by == "interrupt" and contest.evals == 0:
         raise KeyboardInterrupt  # the start has had no turn, and a baseline must not replace its file
     if contest.winner is None:

@@ -4,10 +4,13 @@ import math
 import os
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
 
 from placer.api.plan import Plan
 from placer.errors import InputError, PlacerWarning
 from placer.files import PathLike, check_writable, is_stream
+from placer.interrupts import interrupts_held
 from placer.search.clock import Clock
 from placer.search.driver import Candidate, Search
 from placer.simulator.plan_file import save_plan
@@ -39,6 +42,18 @@ class Saver:
         self._saved_at = 0.0
         self._save_seconds: float | None = None
         self._has_warned = False
+        self._hold = ExitStack()
+        self._interrupts: list[float] = []
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self._hold.close()
+
+    def hold_interrupts(self) -> None:
+        """The search is over, so from now until the `with` block ends, Ctrl-C could only lose its result."""
+        self._interrupts = self._hold.enter_context(interrupts_held())
 
     def spare(self, start: Plan | PathLike, record: PlanRecord) -> None:
         """If the start may have come from the file, only a faster plan replaces it before the end."""
@@ -72,12 +87,15 @@ class Saver:
         self._saved_at = self._clock.seconds
         self._save_seconds = self._saved_at - began
 
-    def finish(self, plan: Plan) -> None:
-        if self._path is None:
-            return
+    def finish(self, record: PlanRecord) -> Plan:
+        if self._interrupts and record.search is not None:  # so that a series of searches stops too
+            record = replace(record, search=replace(record.search, stopped_by="interrupt"))
+        plan = Plan(record)
         try:
-            plan.save(self._path)
+            if self._path is not None:
+                plan.save(self._path)
         except InputError as error:
             unsaved = UnsavedPlanError(*error.args)
             unsaved.plan = plan
             raise unsaved from error
+        return plan

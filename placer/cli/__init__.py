@@ -1,6 +1,7 @@
 """The `placer` command. Each subcommand imports what is slow to load only when it runs."""
 
 import gc
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -22,9 +23,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _with_ray_address(words: Sequence[str]) -> list[str]:
     """typer has no flag whose value is optional, so a bare `--ray` is given one here.
 
-    A word that is no address may be the command's argument, as in `--ray model.onnx`.
+    The next word is its value, unless that is a flag or the command's argument, as in `--ray model.onnx`.
     """
     return [
-        "--ray=local" if word == "--ray" and not re.fullmatch(r"auto|local|ray://.+|.+:\d+", after) else word
+        "--ray=local" if word == "--ray" and not _may_be_address(after) else word
         for word, after in zip(words, [*words[1:], ""], strict=False)
     ]
+
+
+def _may_be_address(word: str) -> bool:
+    from placer.cluster import is_address
+
+    if is_address(word):
+        return True
+    is_model = re.search(r"^hf:|[/\\]|\.(onnx|pt2|json|py)(:|$)", word, re.IGNORECASE)
+    return bool(word) and not (word.startswith("-") or is_model or os.path.exists(os.path.expanduser(word)))

@@ -12,6 +12,7 @@ from placer.cli import hf_model, options
 from placer.cli.terminal import show, show_json, tell
 from placer.errors import InputError
 from placer.files import existing_file
+from placer.interrupts import interrupts_held
 from placer.report.text import counted, format_ms
 
 DEFAULT_METHODS = ("auto", "single", "heft", "etf", "sct", "metis")
@@ -68,10 +69,12 @@ def benchmark(
     names = [name for item in methods or DEFAULT_METHODS for name in _split(item)]
     inputs = [*map(model_path, [*models, *names]), *(machines or ())]
     _check_outputs(output, csv, inputs)
+    options.check_ray(ray)
     options.check_choices(runtime, objective)
     devices = {spec: placer.Machine.load(spec) for spec in machines} if machines else placer.Machine.detect()
     workload = hf_model.Workload(batch, prompt, new_tokens, dtype, autocast)
     rows: list[Row] = []
+    is_complete = False
 
     def report(row: Row, number: int, total: int) -> None:
         rows.append(row)
@@ -95,17 +98,19 @@ def benchmark(
                 ray=ray,
                 progress=report,
             )
+            is_complete = True
     except KeyboardInterrupt:
         remedy = "The same command resumes." if output else "With -o FILE, a benchmark can resume."
         tell(f"Interrupted after {counted(len(rows), 'run')}. {remedy}")
         raise
     finally:
-        if rows and as_json:
-            show_json(rows)
-        elif rows:
-            show(str(Table(rows)))
-    if csv is not None:
-        Table(rows).to_csv(csv)
+        with interrupts_held():
+            if rows and as_json:
+                show_json(rows)
+            elif rows:
+                show(str(Table(rows)))
+            if is_complete and csv is not None:
+                Table(rows).to_csv(csv)
 
 
 def _split(item: str) -> list[str]:

@@ -8,6 +8,7 @@ from placer.cli import options
 from placer.cli.progress import progress_bar
 from placer.cli.terminal import show, tell
 from placer.files import write_atomically
+from placer.interrupts import interrupts_held
 
 _COMMENT = """Measured by `placer calibrate`. Memory is what was free.
 A device's rates are the peaks from which placer's estimates give the measured rates back."""
@@ -28,10 +29,11 @@ def calibrate(
         from placer.runtime import calibrate as calibration
 
         text = machine_to_toml(calibration.calibrate(cpus), _COMMENT)
-    try:
+    with interrupts_held():
+        try:
+            if output is not None:
+                write_atomically(output, text)
+        finally:
+            show(text.rstrip())
         if output is not None:
-            write_atomically(output, text)
-    finally:
-        show(text.rstrip())
-    if output is not None:
-        tell(f"Saved the machine to {output}.")
+            tell(f"Saved the machine to {output}.")

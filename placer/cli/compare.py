@@ -10,6 +10,7 @@ from placer.cli.progress import progress_bar
 from placer.cli.terminal import show, show_json, tell
 from placer.errors import InputError
 from placer.files import write_atomically
+from placer.interrupts import interrupts_held
 
 
 def compare(
@@ -100,13 +101,14 @@ def compare(
     comparison = compared(
         graph, field, {**search, "time_limit": time_limit, "evals": evals, "margin": margin}, announce
     )
-    try:
-        if output is not None:
-            write_atomically(output, csv_text(comparison._columns()))
-    finally:
-        if as_json:
-            show_json({"rows": [row._asdict() for row in comparison.rows], "notes": comparison.notes})
-        else:
-            show(str(comparison))
-    if output is not None and not as_json:
-        tell(f"Saved the table to {output}.")
+    with interrupts_held():
+        try:
+            if output is not None:
+                write_atomically(output, csv_text(comparison._columns()))
+        finally:
+            if as_json:
+                show_json({"rows": [row._asdict() for row in comparison.rows], "notes": comparison.notes})
+            else:
+                show(str(comparison))
+        if output is not None and not as_json:
+            tell(f"Saved the table to {output}.")

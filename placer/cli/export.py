@@ -11,6 +11,7 @@ from placer.cli.progress import progress_bar
 from placer.cli.terminal import show, tell
 from placer.errors import InputError, did_you_mean
 from placer.files import check_writable, write_atomically
+from placer.interrupts import interrupts_held
 from placer.report.text import format_ms
 
 if TYPE_CHECKING:
@@ -93,13 +94,14 @@ def export(
                 target=TARGETS[to],
                 progress=progress,
             )
-        _write(plan, to, output, model)
-    if save_plan is not None:
-        plan.save(save_plan)
-    before = "" if plan is given else f", where the saved plan takes {format_ms(given.step_ms)}"
-    tell(
-        f"Exported{f' to {output}' if output else ''}: {format_ms(plan.step_ms)} a step{before} (simulated)."
-    )
+    with interrupts_held():
+        if plan is not given:
+            _write(plan, to, output, model)
+        if save_plan is not None:
+            plan.save(save_plan)
+        where = f" to {output}" if output else ""
+        before = "" if plan is given else f", where the saved plan takes {format_ms(given.step_ms)}"
+        tell(f"Exported{where}: {format_ms(plan.step_ms)} a step{before} (simulated).")
 
 
 def _check_flags(to: str, output: str | None, model: str | None) -> None:

@@ -8,6 +8,7 @@ import placer
 from placer.cli import hf_model, options
 from placer.cli.progress import progress_bar
 from placer.cli.terminal import show, show_json, tell
+from placer.interrupts import interrupts_held
 
 
 def inspect(
@@ -34,13 +35,14 @@ def inspect(
     workload = hf_model.Workload(batch, prompt, new_tokens, dtype, autocast)
     with progress_bar("Reading the model"):
         graph, plan, _ = load_model(model, train, shapes, optimizer, workload)
-    if output is not None:
-        graph.save(output)
-    if plan is not None:
-        deliver(placer.Plan(plan), None, as_json)
-    elif as_json:
-        show_json(contents_fields(graph))
-    else:
-        show(contents(graph))
-    if output is not None and not as_json:
-        tell(f"Saved the graph to {output}.")
+    with interrupts_held():
+        if output is not None:
+            graph.save(output)
+        if plan is not None:
+            deliver(placer.Plan(plan), None, as_json)
+        elif as_json:
+            show_json(contents_fields(graph))
+        else:
+            show(contents(graph))
+        if output is not None and not as_json:
+            tell(f"Saved the graph to {output}.")

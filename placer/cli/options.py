@@ -87,6 +87,14 @@ Ray = Annotated[
 Json = Annotated[bool, Option("--json", help="Print JSON instead of a summary.")]
 
 
+def check_ray(address: str | None) -> None:
+    """Before the model is read."""
+    from placer.cluster import check_address
+
+    if address is not None:
+        check_address(address)
+
+
 def parse_shapes(items: Iterable[str]) -> dict[str, int | tuple[int, ...]]:
     shapes: dict[str, int | tuple[int, ...]] = {}
     for item in items:

@@ -85,6 +85,7 @@ def place(
         raise InputError("--every-sample says what --measure runs. Add --measure, or leave it out.")
     if ray is not None and not measure:
         raise InputError("--ray spreads the runs of --measure. Add --measure, or leave it out.")
+    options.check_ray(ray)
     options.check_output(output, [model_path(model), machine, profile, policy, *(pins or ())])
     options.check_choices(runtime, objective)
     pin = options.parse_assignment(pins, "--pin", "devices")

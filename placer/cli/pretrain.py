@@ -69,6 +69,7 @@ def pretrain(
     from placer.simulator.problem import check_choice
 
     check_choice("agent", agent, AGENTS)
+    options.check_ray(ray)
     options.check_output(output, ())
     if ray is not None and workers is not None:
         raise InputError("With --ray, each core of the cluster is a worker. Leave --workers out.")

@@ -11,6 +11,7 @@ from placer.cli import hf_model, options
 from placer.cli.progress import progress_bar
 from placer.cli.terminal import show, show_json, tell
 from placer.errors import InputError
+from placer.interrupts import interrupts_held
 
 
 def profile(
@@ -45,13 +46,14 @@ def profile(
         )
     with progress_bar("Running the model"), redirect_stdout(sys.stderr):
         found = placer.profile(**step, machine=devices, iterations=iterations, skip=skip)
-    try:
-        if output is not None:
-            found.save(output)
-    finally:
-        _show(found, as_json)
-    if output is not None and not as_json:
-        tell(f"Saved the profile to {output}.")
+    with interrupts_held():
+        try:
+            if output is not None:
+                found.save(output)
+        finally:
+            _show(found, as_json)
+        if output is not None and not as_json:
+            tell(f"Saved the profile to {output}.")
 
 
 def _show(found: "placer.Profile", as_json: bool) -> None:

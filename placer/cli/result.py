@@ -3,9 +3,11 @@
 from placer.api.plan import Plan
 from placer.cli.terminal import show, show_json, tell
 from placer.errors import InputError
+from placer.interrupts import interrupts_held
 from placer.simulator.plan_file import plan_fields
 
 
+@interrupts_held()
 def deliver(plan: Plan, output: str | None, as_json: bool) -> None:
     """Save first, in case nobody reads stdout; and print even if saving fails."""
     try:
@@ -17,6 +19,7 @@ def deliver(plan: Plan, output: str | None, as_json: bool) -> None:
     show_plan(plan, output, as_json)
 
 
+@interrupts_held()
 def show_plan(plan: Plan, saved_to: str | None, as_json: bool) -> None:
     if as_json:
         show_json(plan_fields(plan._record))

@@ -9,6 +9,7 @@ import numpy as np
 
 from placer.errors import InputError
 from placer.files import PathLike, check_writable
+from placer.interrupts import interrupts_deferred
 from placer.rl.agents import agent_named
 from placer.rl.imitation import Demonstration, fitted
 from placer.rl.lessons import Outcome
@@ -63,4 +64,5 @@ def pretrain(policy: Policy, path: PathLike, sampler: Sampler) -> Generator[tupl
                 saved_at = time.monotonic()
             yield done, outcome
     finally:
-        save_policy(policy, path)
+        with interrupts_deferred():
+            save_policy(policy, path)
