@@ -4,6 +4,7 @@ import copy
 import json
 import subprocess
 import sys
+import warnings
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
@@ -23,6 +24,10 @@ towers (float[batch, 256] x) => (float[batch, 256] y) {
     b = MatMul(x, right)
     y = Add(a, b)
 }
+"""
+DISTINCT = """
+<ir_version: 9, opset_import: ["": 18]>
+distinct (float[6] x) => (float[n] y) { y = Unique(x) }
 """
 
 
@@ -63,6 +68,15 @@ def place_an_onnx_file() -> None:
     assert all(map(Path.exists, placer.Plan.load("plan.json").split_onnx("towers.onnx", "stages")))
 
 
+def do_without_onnxruntime() -> None:
+    """A shape that depends on data comes from onnx's own evaluator, and a profile names what it needs."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", placer.PlacerWarning)
+        graph = placer.from_onnx(onnx.parser.parse_model(DISTINCT))
+    assert graph.tensors.shapes[graph.outputs[0]].tolist() == [1]
+    assert "pip install onnxruntime" in command("profile", "towers.onnx", "--shape", "batch=8", code=2)
+
+
 def ask_for_the_extras() -> None:
     plan = placer.Plan.load("plan.json")
     assert 'pip install ".[notebook]"' in command("report", "plan.json", "-o", "report.html", code=2)
@@ -73,6 +87,8 @@ def ask_for_the_extras() -> None:
 if __name__ == "__main__":
     assert Path(placer.__file__).is_relative_to(sys.prefix), placer.__file__
     assert not any(find_spec(libraries[0]) for libraries in EXTRAS.values())
+    assert not find_spec("onnxruntime")
     place_and_apply_a_module()
     place_an_onnx_file()
+    do_without_onnxruntime()
     ask_for_the_extras()

@@ -12,6 +12,9 @@ EXTRAS = {
     "rl": ("gymnasium", "tensorboard"),
 }
 
+ONNXRUNTIME_REMEDY = "Run `pip install onnxruntime`, or for CUDA `pip install onnxruntime-gpu`, but not both"
+"""The two builds overwrite each other's files, so neither is a dependency or in an extra."""
+
 
 def require(module: str, purpose: str) -> ModuleType:
     """The module, or an error that gives the command that installs it."""

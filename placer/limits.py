@@ -13,6 +13,9 @@ MAX_MODULE_DEPTH = 100
 MAX_BODY_DEPTH = 30
 """Of ONNX's If, Loop and Scan. protobuf reads messages 100 deep, and each body takes three."""
 
+MAX_PATHS = 16
+"""Through the Ifs of an ONNX model whose branches are placed op by op. Each path is simulated."""
+
 MAX_CALL_DEPTH = 100
 """Of an ONNX model's local functions."""
 

@@ -22,6 +22,7 @@ TESTS = Path(__file__).parent
 
 KEPT = {
     "graph": TESTS / "graph/data/graph-v1.json",
+    "graph with paths": TESTS / "graph/data/graph-v2.json",
     "plan": TESTS / "api/data/plan-v1.json",
     "profile": TESTS / "runtime/profiler/data/profile-v1.json",
     "machine": TESTS / "machine/data/machine-v1.toml",
@@ -34,6 +35,11 @@ KEPT = {
 # How each format that placer reads is opened, something in its kept file, and what that is.
 READERS = {
     "graph": (placer.Graph.load, lambda graph: (len(graph), graph.weight_bytes), (7, 48)),
+    "graph with paths": (
+        placer.Graph.load,
+        lambda it: (it.paths, it.flops),
+        (2, (2 + 1) / 2 * 2 * 2 * 4 * 4),
+    ),
     "plan": (placer.Plan.load, lambda plan: (plan.step_ms, plan.devices["c"]), (5.5, "cuda:1")),
     "profile": (placer.Profile.load, lambda profile: profile.op_ms("t4"), {"0/linear": 1, "1/relu": 8}),
     "machine": (placer.Machine.load, str, "rtx4090 + rtx3060 + prototype + cpu"),
@@ -44,7 +50,7 @@ READERS = {
 
 def with_version(name, version):
     text = KEPT[name].read_text(encoding="utf-8")
-    return re.sub(r'(version"? ?[:=] ?)1', rf"\g<1>{version}", text, count=1)
+    return re.sub(r'(version"? ?[:=] ?)\d', rf"\g<1>{version}", text, count=1)
 
 
 @pytest.mark.parametrize("name", READERS)
@@ -60,7 +66,7 @@ def test_a_kept_file_opens_however_it_was_saved_again(name, encoding, newline, t
 
 @pytest.mark.parametrize("name", READERS)
 @pytest.mark.parametrize(
-    ("version", "message"), [(2, r"version 2.*reads up to 1\. Upgrade placer"), ("true", "not a version")]
+    ("version", "message"), [(3, r"version 3.*reads up to [12]\. Upgrade placer"), ("true", "not a version")]
 )
 def test_a_file_of_an_unknown_version_is_refused(name, version, message, tmp_path):
     file = tmp_path / KEPT[name].name

@@ -63,7 +63,7 @@ def read_pins(
     Otherwise views, in-place ops, backward ops and updates follow the op or weight that they belong to.
     """
     op_keys, weight_keys = _keys(machine, devices, argument), _keys(machine, weights, "weights")
-    all_ops = _Members([(name,) for name in graph.ops.names], [(path,) for path in graph.ops.modules])
+    all_ops = _Members([(name,) for name in graph.ops.names], _op_modules(graph))
     all_weights = _Members(
         graph.weights.names,
         [  # a tied weight lies in the module of each of its names
@@ -92,6 +92,16 @@ def read_pins(
     joined = [np.concatenate(column) for column in zip(*matches, strict=True)]
     pins = _one_for_each_set(graph, _Matches._make(joined))
     return Pins(pins[: len(graph)], pins[len(graph) :])
+
+
+def _op_modules(graph: Graph) -> list[tuple[str, ...]]:
+    """The name of an ONNX If also stands for the ops inside it, which are named after it."""
+    if graph.source != "onnx" or len(graph.phases) == 1:
+        return [(path,) for path in graph.ops.modules]
+    return [
+        (path, *(name[: found.start()] for found in re.finditer("/(then|else|outputs)(?=/)", name)))
+        for name, path in zip(graph.ops.names, graph.ops.modules, strict=True)
+    ]
 
 
 def _one_for_each_set(graph: Graph, matches: _Matches) -> Ints:

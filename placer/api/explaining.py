@@ -157,7 +157,10 @@ def _transfers(schedule: Schedule, path: CriticalPath) -> str:
     repeats = schedule.phase_repeats[schedule.phase[events]]
     size = format_bytes(float(repeats @ schedule.size_bytes[events - schedule.ops]))
     source, target = (schedule.device_names[end] for end in link)
-    (cargo, cargo_ms), tensors = by_cargo.most_common(1)[0], counted(int(repeats.sum()), "tensor")
+    (cargo, cargo_ms), tensors = (
+        by_cargo.most_common(1)[0],
+        counted(int(np.ceil(repeats.sum().round(6))), "tensor"),
+    )
     mainly = f", and carry mainly {cargo}" if cargo_ms > by_cargo.total() / 2 else ""
     waited, halved = format_ms(path_ms[events].sum()), format_ms(_faster_links(schedule, link))
     return (

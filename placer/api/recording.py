@@ -6,6 +6,8 @@ from placer.cost.memory import Margin, with_margin
 from placer.errors import InputError
 from placer.files import PathLike
 from placer.graph.graph import Graph, Ints
+from placer.graph.resident import resident_bytes
+from placer.machine.detect import with_model_freed
 from placer.machine.machine import Machine
 from placer.simulator.generation import prompt_ms
 from placer.simulator.problem import Placement, Problem
@@ -21,7 +23,8 @@ def checked_inputs(
             f"Expected a Graph, not {type(graph).__name__}. Make one with placer.from_onnx, from_torch, "
             "from_networkx or Graph.load."
         )
-    return graph, with_margin(Machine.detect() if machine is None else Machine.load(machine), graph, margin)
+    machine = Machine.detect() if machine is None else Machine.load(machine)
+    return graph, with_margin(with_model_freed(machine, resident_bytes(graph)), graph, margin)
 
 
 def record_of(
@@ -45,7 +48,7 @@ def record_of(
         lower_bound_ms=_within_rounding(lower_bound_ms, timeline.step_ms),
         peak_bytes=tuple(round(peak) + device.reserved_bytes for peak, device in peaks),
         load_ms=tuple(np.bincount(op_devices, op_ms, problem.devices).tolist()),
-        transfers=int(repeats.sum()),
+        transfers=int(np.ceil(repeats.sum().round(6))),
         transfer_bytes=int(repeats @ flows.size_bytes[sent]),
         ttft_ms=prompt_ms(problem, timeline),
     )

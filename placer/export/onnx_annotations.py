@@ -1,14 +1,19 @@
 """A plan as onnxruntime's layer annotations: a label on each node, and a device for each label."""
 
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from onnx import ModelProto
+from onnx import GraphProto, ModelProto
 
 from placer.errors import some_of
-from placer.export.onnx_files import add_node, drafts, empty_like, matched_source, write_model
+from placer.export.file_sets import replace_set
+from placer.export.onnx_files import Source, add_node, empty_like, files_of, matched_source, write_model
 from placer.export.stages import TooFineError, check_nothing_streams
 from placer.files import PathLike, check_writable
+from placer.graph.onnx_import.model_file import stored_tensors
+from placer.graph.onnx_import.nodes import Block
 from placer.simulator.record import PlanRecord
 
 LABEL = "layer_ann"
@@ -34,13 +39,35 @@ def annotate(record: PlanRecord, model: PathLike | ModelProto, path: PathLike) -
     for field, value in original.graph.ListFields():
         if field.name != "node" and not isinstance(value, str):
             getattr(labelled.graph, field.name).extend(value)
-    for node, device in source.devices.items():
-        _set_metadata(add_node(labelled, node), LABEL, devices[device].torch_name)
+    _add_labelled(labelled.graph, source.block, source, [device.torch_name for device in devices])
     _set_metadata(labelled, SETTINGS, settings)
     target = Path(path).expanduser()
-    with drafts(target.parent, source.file) as folder:
-        write_model(labelled, source.file, folder / target.name)
+    replace_set(
+        target,
+        lambda draft: write_model(labelled, source.file, draft / target.name),
+        partial(_with_weights_in, labelled),
+        files_of(source.file),
+    )
     return settings
+
+
+def _with_weights_in(written: ModelProto, subfolder: str) -> bytes:
+    for tensor in stored_tensors(written):
+        for entry in tensor.external_data:
+            if entry.key == "location":
+                entry.value = f"{subfolder}/{entry.value}"
+    serialized: bytes = written.SerializeToString()
+    return serialized
+
+
+def _add_labelled(graph: GraphProto, block: Block, source: Source, labels: Sequence[str]) -> None:
+    for node in block.nodes:
+        copy = add_node(graph, node)
+        _set_metadata(copy, LABEL, labels[source.devices[node]])
+        for attribute in copy.attribute:
+            if node in source.inlined and attribute.name in node.bodies:
+                del attribute.g.node[:]
+                _add_labelled(attribute.g, node.bodies[attribute.name], source, labels)
 
 
 def _set_metadata(proto: Any, key: str, value: str) -> None:

@@ -1,18 +1,16 @@
 """Matches a plan with its ONNX model, and writes models without loading their external weights."""
 
-import os
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from onnx import ModelProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from placer.errors import InputError
-from placer.files import PathLike, flush_to_disk
+from placer.files import PathLike
 from placer.graph.graph import Stage
+from placer.graph.onnx_import.branches import nodes_within
 from placer.graph.onnx_import.model_file import ModelFile, open_model, stored_tensors
 from placer.graph.onnx_import.nodes import Block, Node, main_block, opset_versions
 from placer.simulator.record import PlanRecord
@@ -30,6 +28,7 @@ class Source:
     file: ModelFile
     block: Block
     devices: Mapping[Node, int]
+    inlined: set[Node]  # the Ifs whose branches the plan places op by op
 
 
 def matched_source(record: PlanRecord, model: PathLike | ModelProto) -> Source:
@@ -41,16 +40,28 @@ def matched_source(record: PlanRecord, model: PathLike | ModelProto) -> Source:
         )
     file = open_model(model)
     block = main_block(file.proto)
-    forward = int((graph.ops.stage == Stage.FORWARD).sum())
-    planned = {(graph.ops.names[op], graph.ops.kinds[op]): op for op in range(forward)}
-    found = {(node.name, node.proto.op_type): node for node in block.nodes}
+    ops = graph.ops
+    planned = {
+        (ops.names[op], ops.kinds[op]): op
+        for op in range(int((ops.stage == Stage.FORWARD).sum()))
+        # A node that is on several paths has one device for all.
+        if not (ops.phase[op] and ops.names[op].startswith(f"{graph.phases[ops.phase[op]].name}:"))
+    }
+    inlined = _inlined(block, {name for name, _ in planned})
+    found = {(node.op_name, node.proto.op_type): node for node in nodes_within(block, inlined)}
     for name, kind in sorted(planned.keys() ^ found.keys())[:1]:
         raise InputError(
             f"The plan was made for another model ({graph.name}): only "
             f"{file.name if (name, kind) in found else 'the plan'} has the {kind} node {name!r}. "
             "Give the model that was planned, or plan this one."
         )
-    return Source(file, block, {node: int(record.op_devices[planned[key]]) for key, node in found.items()})
+    devices = {node: int(record.op_devices[planned[key]]) for key, node in found.items()}
+    return Source(file, block, devices, inlined)
+
+
+def _inlined(block: Block, planned: set[str]) -> set[Node]:
+    found = {node for node in block.nodes if any(it.op_name in planned for it in node.merges.values())}
+    return found.union(*(_inlined(body, planned) for node in found for body in node.bodies.values()))
 
 
 def empty_like(source: ModelProto) -> ModelProto:
@@ -67,31 +78,17 @@ def empty_like(source: ModelProto) -> ModelProto:
     return model
 
 
-def add_node(model: ModelProto, node: Node) -> NodeProto:
+def add_node(graph: GraphProto, node: Node) -> NodeProto:
     """Under the name that the plan has for it."""
-    copy: NodeProto = model.graph.node.add()
+    copy: NodeProto = graph.node.add()
     copy.CopyFrom(node.proto)
-    copy.name = node.name
+    copy.name = node.op_name
     return copy
 
 
-@contextmanager
-def drafts(folder: Path, source: ModelFile) -> Iterator[Path]:
-    """A folder whose files move into `folder` once all are written. None may replace a file of the source."""
-    kept = {source.path, *map(source.external_file, stored_tensors(source.proto))}
-    try:
-        with tempfile.TemporaryDirectory(prefix=".placer-", dir=folder) as drafted:
-            yield Path(drafted)
-            names = sorted(os.listdir(drafted), key=lambda name: not name.endswith(".data"))
-            for target in (folder / name for name in names):
-                if target.exists() and any(file and target.samefile(file) for file in kept):
-                    raise InputError(f"Writing {target} would overwrite the model. Choose another name.")
-            for name in names:
-                flush_to_disk(Path(drafted, name))
-            for name in names:
-                os.replace(Path(drafted, name), folder / name)
-    except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another place.") from error
+def files_of(source: ModelFile) -> set[Path]:
+    """The model's own file and those of its weights, which no export may replace."""
+    return set(filter(None, (source.path, *map(source.external_file, stored_tensors(source.proto)))))
 
 
 def write_model(model: ModelProto, source: ModelFile, path: Path) -> None:

@@ -1,8 +1,10 @@
 """A plan as one ONNX file for each device, a list of them, and a runner."""
 
 import json
+import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,42 +12,60 @@ from onnx import ModelProto, ValueInfoProto, helper
 
 from placer.errors import InputError
 from placer.export import run_stages
-from placer.export.onnx_files import Source, add_node, drafts, empty_like, matched_source, write_model
+from placer.export.file_sets import replace_set
+from placer.export.onnx_files import Source, files_of, matched_source, write_model
+from placer.export.onnx_stage_graph import stage_model
+from placer.export.onnx_steps import Step, Steps
 from placer.export.stages import check_nothing_streams, forward_edges, stage_devices
-from placer.files import PathLike
-from placer.graph.onnx_import.importer import with_shapes
+from placer.files import PathLike, read_json
+from placer.graph.graph import Stage
 from placer.graph.onnx_import.inputs import declared_type
-from placer.graph.onnx_import.nodes import Call, Node, stored_names
+from placer.graph.onnx_import.nodes import Call, Node
+from placer.graph.onnx_import.programs import with_shapes
 from placer.graph.onnx_import.values import Value
 from placer.simulator.record import PlanRecord
+
+RUNNER = "run_stages.py"
 
 
 def split(record: PlanRecord, model: PathLike | ModelProto, folder: PathLike) -> list[Path]:
     """Write the folder, and return the stages' files in order."""
-    source = matched_source(record, model)
-    order = stage_devices(record, np.arange(len(source.devices)), forward_edges(record.graph))
+    source, graph = matched_source(record, model), record.graph
+    order = stage_devices(record, np.flatnonzero(graph.ops.stage == Stage.FORWARD), forward_edges(graph))
     check_nothing_streams(record, "pipeline")
     outputs = [info.name for info in source.block.proto.output]
-    live = _live_nodes(source.block.nodes, outputs)
-    stages = {device: [node for node in live if source.devices[node] == device] for device in order}
-    stages = {device: nodes for device, nodes in stages.items() if nodes} or {order[0]: []}
-    types = _types(source, record)
+    flat = Steps(source)
+    live = flat.live(outputs)
+    stages = {device: [step for step in live if source.devices[step.node] == device] for device in order}
+    stages = {device: steps for device, steps in stages.items() if steps} or {order[0]: []}
+    types = _types(source, record, live)
     target = made_folder(folder)
+    files = {device: f"stage-{number}.onnx" for number, device in enumerate(stages)}
+    old_members = _members(target)
 
-    # An output that no node writes is an input or a weight, and the last stage hands it on.
-    unwritten = set(outputs) - {name for node in live for name in node.outputs}
-    listed = []
-    with drafts(target, source.file) as draft:
-        for number, (device, nodes) in enumerate(stages.items()):
-            wanted = {*outputs, *_reads([node for node in live if source.devices[node] != device])}
-            results = [name for node in nodes for name in node.outputs if name in wanted]
+    def manifest(subfolder: str = "") -> bytes:
+        listed = [
+            {"file": Path(subfolder, file).as_posix(), "device": record.machine.devices[device].name}
+            for device, file in files.items()
+        ]
+        document = {"format": run_stages.FORMAT, "version": run_stages.VERSION, "outputs": outputs}
+        document |= {"stages": listed, **({"replaces": old_members} if subfolder else {})}
+        return f"{json.dumps(document, indent=2)}\n".encode()
+
+    def write(draft: Path) -> None:
+        # An output that no node writes is an input or a weight, and the last stage hands it on.
+        unwritten = set(outputs) - {name for step in live for name in step.writes}
+        for number, (device, steps) in enumerate(stages.items()):
+            wanted = set(outputs).union(*(it.reads for it in live if source.devices[it.node] != device))
+            results = [name for step in steps for name in step.writes if name in wanted]
             results += sorted(unwritten) if number == len(stages) - 1 else []
-            listed.append({"file": f"stage-{number}.onnx", "device": record.machine.devices[device].name})
-            write_model(_stage(source, nodes, results, types), source.file, draft / listed[-1]["file"])
-        manifest = {"format": run_stages.FORMAT, "version": run_stages.VERSION, "outputs": outputs}
-        (draft / run_stages.MANIFEST).write_text(json.dumps(manifest | {"stages": listed}, indent=2) + "\n")
-        shutil.copyfile(run_stages.__file__, draft / "run_stages.py")
-    return [target / stage["file"] for stage in listed]
+            write_model(stage_model(source, flat, steps, results, types), source.file, draft / files[device])
+        (draft / run_stages.MANIFEST).write_bytes(manifest())
+        shutil.copyfile(run_stages.__file__, draft / RUNNER)
+
+    entry = target / run_stages.MANIFEST
+    replace_set(entry, write, manifest, files_of(source.file), old_members=old_members, shared=[RUNNER])
+    return [target / file for file in files.values()]
 
 
 def made_folder(folder: PathLike) -> Path:
@@ -57,33 +77,43 @@ def made_folder(folder: PathLike) -> Path:
     return path
 
 
-def _reads(nodes: Sequence[Node]) -> list[str]:
-    return list(dict.fromkeys(name for node in nodes for name in (*node.inputs, *node.captures) if name))
+def _members(folder: Path) -> list[str]:
+    """The files of an earlier export, and of one that it was killed in replacing."""
+    try:
+        listed = read_json(
+            folder / run_stages.MANIFEST,
+            lambda it: [
+                Path(name).name for name in (*(s["file"] for s in it["stages"]), *it.get("replaces", ()))
+            ],
+        )
+    except InputError:
+        return []
+    ours = {name for name in listed if re.fullmatch(r"stage-\d+\.onnx", name)}
+    return sorted({*ours, *(f"{name}.data" for name in ours)})
 
 
-def _live_nodes(nodes: Sequence[Node], outputs: Sequence[str]) -> list[Node]:
-    needed, live = set(outputs), []
-    for node in reversed(nodes):
-        if not needed.isdisjoint(node.outputs):
-            live.append(node)
-            needed.update(_reads([node]))
-    return live[::-1]
-
-
-def _types(source: Source, record: PlanRecord) -> dict[str, ValueInfoProto]:
+def _types(source: Source, record: PlanRecord, steps: Sequence[Step]) -> dict[str, ValueInfoProto]:
     """The model's own inputs and outputs as it declares them, and any other value with open dimensions."""
-    graph, read = source.block.proto, set(_reads(source.block.nodes))
+    graph = source.block.proto
+    read = {name for node in source.block.nodes for name in (*node.inputs, *node.captures)}
     # The graph keeps only a sequence's total size.
     sequences = {info.name for info in graph.input if info.type.HasField("sequence_type")}
     shapes = {name: shape for name, shape in record.graph.input_shapes.items() if name in read - sequences}
-    program, _ = with_shapes(source.file, shapes, guessed=sequences)
-    any_rank = {value for value in program.inputs if not value.exact}
-    found: dict[str, ValueInfoProto] = {}
-    for call in program.calls:
-        if _rank_may_vary(call) or not any_rank.isdisjoint(call.operands):
-            any_rank.update(call.results)
-        found |= {value.name: _open_type(value, value not in any_rank) for value in call.results}
-    return found | {info.name: info for info in (*graph.output, *graph.input)}
+    programs, _ = with_shapes(source.file, source.block, shapes, sequences, source.inlined)
+    any_rank = {value for value in programs[0].inputs if not value.exact}
+    outputs: defaultdict[Node, list[list[Value]]] = defaultdict(list)  # on each path
+    for program in programs:
+        for call in program.calls:
+            if _rank_may_vary(call) or not any_rank.isdisjoint(call.operands):
+                any_rank.update(call.results)
+            outputs[call.node].append(call.outputs)
+    found = {
+        name: _open_type(name, values, any_rank)
+        for step in steps
+        for name, *values in zip(step.writes, *outputs[step.node], strict=True)
+    }
+    typed = [info for info in graph.output if info.HasField("type") or info.name not in found]
+    return found | {info.name: info for info in (*typed, *graph.input)}
 
 
 def _rank_may_vary(call: Call) -> bool:
@@ -100,26 +130,11 @@ def _rank_may_vary(call: Call) -> bool:
     return call.kind == "Squeeze" and call.node.attribute("axes") is None
 
 
-def _open_type(value: Value, has_rank: bool) -> ValueInfoProto:
+def _open_type(name: str, on_each_path: Sequence[Value], any_rank: set[Value]) -> ValueInfoProto:
+    value = on_each_path[0]
     if value.items is not None:
-        return helper.make_tensor_sequence_value_info(value.name, value.element, None)
-    dims = [None] * len(value.shape) if has_rank and value.exact else None
-    return helper.make_tensor_value_info(value.name, value.element, dims)
-
-
-def _stage(
-    source: Source, nodes: Sequence[Node], results: Sequence[str], types: Mapping[str, ValueInfoProto]
-) -> ModelProto:
-    whole, model = source.block.proto, empty_like(source.file.proto)
-    graph, written = model.graph, {name for node in nodes for name in node.outputs}
-    needed = dict.fromkeys(name for name in (*_reads(nodes), *results) if name not in written)
-    graph.initializer.extend(tensor for tensor in whole.initializer if tensor.name in needed)
-    graph.sparse_initializer.extend(each for each in whole.sparse_initializer if each.values.name in needed)
-    hidden = stored_names(whole) - {info.name for info in whole.input}
-    graph.input.extend(types[name] for name in needed if name not in hidden)
-    graph.output.extend(types[name] for name in results)
-    inner = written - set(results)
-    graph.value_info.extend(info for info in whole.value_info if info.name in inner)
-    for node in nodes:
-        add_node(model, node)
-    return model
+        return helper.make_tensor_sequence_value_info(name, value.element, None)
+    has_rank = all(
+        it.exact and it not in any_rank and len(it.shape) == len(value.shape) for it in on_each_path
+    )
+    return helper.make_tensor_value_info(name, value.element, [None] * len(value.shape) if has_rank else None)

@@ -20,6 +20,7 @@ import numpy as np
 FORMAT = "placer-stages"
 VERSION = 1
 MANIFEST = "stages.json"
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 Values = dict[str, Any]
 
@@ -60,18 +61,43 @@ def _manifest(folder: str | Path) -> Any:
 
 
 def _session(file: Path, device: str) -> Any:
-    import onnxruntime
+    try:
+        from onnxruntime import InferenceSession, get_available_providers
+    except ImportError as error:
+        raise ImportError(
+            "Running the stages needs onnxruntime. Run `pip install onnxruntime`, or for CUDA "
+            "`pip install onnxruntime-gpu`, but not both."
+        ) from error
 
     kind, _, index = device.partition("@")[0].partition(":")
-    providers: list[Any] = ["CPUExecutionProvider"]
-    if kind != "cpu":
-        if kind != "cuda" or "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
-            raise ValueError(
-                f"{file.name} is planned for {device}, which this onnxruntime cannot use. For CUDA, install "
-                f"onnxruntime-gpu. Or run it on the CPU, with --cpu or rename={{{device!r}: 'cpu'}}."
-            )
-        providers.insert(0, ("CUDAExecutionProvider", {"device_id": int(index or 0)}))
-    return onnxruntime.InferenceSession(file, providers=providers)
+    if kind == "cpu":
+        return InferenceSession(file, providers=[CPU])
+
+    def refusal(cause: str) -> ValueError:
+        return ValueError(
+            f"{file.name} is planned for {device}, {cause} Or run it on the CPU, with --cpu or "
+            f"rename={{{device!r}: 'cpu'}}."
+        )
+
+    if kind != "cuda" or CUDA not in get_available_providers():
+        raise refusal(
+            "which this onnxruntime cannot use. For CUDA, run `pip uninstall onnxruntime onnxruntime-gpu` "
+            "and then `pip install onnxruntime-gpu`, since the two overwrite each other."
+        )
+    # When CUDA raises, at the start or in a run, onnxruntime would by default try again on the CPU.
+    providers = [(CUDA, {"device_id": int(index or 0)}), CPU]
+    try:
+        session = InferenceSession(file, providers=providers, enable_fallback=False)
+    except Exception as error:
+        raise refusal(f"where onnxruntime could not load it: {str(error).strip().rstrip('.')}.") from error
+    session.disable_fallback()  # older releases ignore the argument
+    # When CUDA's libraries do not load, it only logs that, and leaves the provider out.
+    if CUDA not in session.get_providers():
+        raise refusal(
+            "but onnxruntime could not start CUDA, and fell back to the CPU. Install the driver, CUDA and "
+            "cuDNN that its log above asks for."
+        )
+    return session
 
 
 def _run(session: Any, inputs: Mapping[str, Any], made: Mapping[str, Future[Values]]) -> Values:

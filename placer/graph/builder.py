@@ -216,7 +216,7 @@ class GraphBuilder:
         """Run the op where the tensor's storage is: at its writer, its home, or an input's first reader."""
         self._storage_ties.append((op, self.tensors[tensor].base))
 
-    def start_phase(self, name: str, repeats: int) -> None:
+    def start_phase(self, name: str, repeats: float) -> None:
         """Ops added from now on run `repeats` times a step, after those added so far."""
         self.phases = [*(self.phases if self.ops else []), Phase(name, repeats)]
         for history in (self._readers_since_write, self._last_mutator, self._renewed):

@@ -13,7 +13,8 @@ from placer.graph.invariants import broken_invariant
 from placer.limits import check_module_depth, check_op_count
 
 FORMAT = "placer-graph"
-VERSION = 1
+VERSION = 2
+"""Lets `repeats` be a fraction. A graph with none is written as version 1, which every release reads."""
 
 Table = Mapping[str, Any]
 
@@ -28,7 +29,7 @@ def load_graph(path: PathLike) -> Graph:
 
 def graph_to_dict(graph: Graph) -> dict[str, Any]:
     """The whole graph, as values that strict JSON can hold."""
-    return {"format": FORMAT, "version": VERSION, **_plain(graph)}
+    return {"format": FORMAT, "version": VERSION if graph.paths > 1 else 1, **_plain(graph)}
 
 
 def graph_from_dict(document: Any) -> Graph:
@@ -56,7 +57,7 @@ def _damaged(problem: str) -> InputError:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, str | int):
+    if isinstance(value, str | int | float):
         return value
     if isinstance(value, np.ndarray | np.generic):
         missing = np.isnan(value)
@@ -124,7 +125,7 @@ def _graph(document: Table) -> Graph:
         outputs=_ints(document, "outputs"),
         returns_outputs=_one(document, "returns_outputs", bool),
         phases=tuple(
-            Phase(_one(phase, "name", str), _one(phase, "repeats", int))
+            Phase(_one(phase, "name", str), _one(phase, "repeats", int, float))
             for phase in _many(document, "phases", dict)
         ),
         outline=_outline(_one(document, "outline", dict)) if "outline" in document else None,
@@ -136,9 +137,9 @@ def _outline(table: Table) -> Outline:
     return Outline(modules, blocks, buffers, _one(table, "quantizer", str))
 
 
-def _one(table: Table, key: str, kind: type) -> Any:
-    if type(table[key]) is not kind:
-        raise TypeError(f"{key!r} is of type {type(table[key]).__name__}, not {kind.__name__}")
+def _one(table: Table, key: str, *kinds: type) -> Any:
+    if type(table[key]) not in kinds:
+        raise TypeError(f"{key!r} is of type {type(table[key]).__name__}, not {kinds[0].__name__}")
     return table[key]
 
 

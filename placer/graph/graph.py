@@ -150,10 +150,13 @@ class Weights:
 
 @dataclass(frozen=True)
 class Phase:
-    """A part of the step that runs `repeats` times. Phases share only weights and inputs."""
+    """A part of the step that runs `repeats` times. Phases share only weights and inputs.
+
+    Where a step takes one of `n` equally likely paths, each is a phase that runs `1 / n` times on average.
+    """
 
     name: str
-    repeats: int
+    repeats: float
 
 
 @dataclass(frozen=True)
@@ -199,6 +202,11 @@ class Graph:
     @property
     def training(self) -> bool:
         return bool((self.ops.stage != Stage.FORWARD).any())
+
+    @property
+    def paths(self) -> int:
+        """How many phases a step chooses one of, or 1 where it runs them all."""
+        return max(round(1 / self.phases[0].repeats), 1)
 
     @property
     def input_shapes(self) -> dict[str, tuple[int, ...]]:

@@ -83,8 +83,10 @@ def _ranges(graph: Graph) -> Rules:
         tensors.size_bytes.sum(dtype=np.float64) <= MAX_MEMORY_BYTES,
         "its tensors' sizes add up to over 4 EiB",
     )
+    repeats = {phase.repeats for phase in graph.phases}
     yield (
-        all(1 <= phase.repeats <= MAX_REPEATS for phase in graph.phases),
+        all(isinstance(count, int) and 1 <= count <= MAX_REPEATS for count in repeats)
+        or (len(repeats) == 1 and repeats <= {1 / paths for paths in range(2, len(graph.phases) + 1)}),
         "a phase's repeats is out of range",
     )
 

@@ -63,8 +63,8 @@ class Schedule:
         return np.concatenate([self.record.graph.ops.phase, of_transfers])
 
     @cached_property
-    def phase_repeats(self) -> Ints:
-        return np.array([phase.repeats for phase in self.record.graph.phases], np.int64)
+    def phase_repeats(self) -> Ints | Floats:
+        return np.array([phase.repeats for phase in self.record.graph.phases])
 
     @cached_property
     def in_phase_ms(self) -> Floats:

@@ -57,11 +57,13 @@ def _headline(record: PlanRecord, names: list[str], costs: OpCosts) -> list[str]
     mode = "training" if graph.training else "inference"
     model = f"{shortened(graph.name, 36)}: {mode}, {counted(len(graph), 'op')}"
     what = "per sample in a pipeline " if record.objective == "throughput" else ""
+    branches = f"times are the mean over {graph.paths} paths, and memory is the most that any needs"
     simulated = "" if record.measured is None else "; all simulated"
     return [
         *_field("Model", f"{model}, {format_bytes(graph.weight_bytes)} of weights"),
         *_field("Machine", shortened(str(record.machine), WIDTH - LABEL_WIDTH)),
         *_field("Step time", f"{format_ms(record.step_ms)} {what}(simulated, {record.runtime} runtime)"),
+        *_field("Branches", branches if graph.paths > 1 else ""),
         *_field("Generation", _generation(record)),
         *_field("Op times", _op_times(record)),
         *_field("Baselines", _baselines(record.baselines, record.step_ms) + simulated),

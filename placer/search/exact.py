@@ -119,10 +119,9 @@ class _Solver:
             add_overlapped(model)
         elif problem.objective == "latency":
             add_eager(model, Simulator(problem).lower())
-        step = sum(
-            phase.repeats * span for phase, span in zip(problem.graph.phases, model.spans, strict=True)
-        )
-        least = min(math.floor(search.lower_bound_ms / model.tick_ms), model.horizon)
+        counts = [round(phase.repeats * problem.graph.paths) for phase in problem.graph.phases]
+        step = sum(count * span for count, span in zip(counts, model.spans, strict=True))
+        least = min(math.floor(search.lower_bound_ms / model.step_tick_ms), model.horizon)
         model.cp.add_linear_constraint(step, least, model.horizon)
         model.cp.minimize(step)
         if problem is search.problem and search.best is not None and search.best.fits:
@@ -139,7 +138,7 @@ class _Solver:
             if model.problem is search.problem:
                 placement, order = _plan(model, values)
                 cost_ms = search.evaluate(placement, search.prepare(order)).cost_ms
-                if cost_ms > step_ticks * model.tick_ms + PROOF_TOLERANCE * model.horizon * model.tick_ms:
+                if cost_ms > (step_ticks + PROOF_TOLERANCE * model.horizon) * model.step_tick_ms:
                     search.evaluate(placement, search.program_order)
                     is_loose = stops_if_loose
             return is_loose or search.done
@@ -151,7 +150,7 @@ class _Solver:
             search.evals = int(max(search.evals, min(search.evals + spent, self.until_evals)))
         assert status != cp_model.MODEL_INVALID, model.cp.validate()
         # No plan at all would mean that nothing fits, which the caller reports from the closest one.
-        bound_ms = 0.0 if status == cp_model.INFEASIBLE else solver.best_objective_bound * model.tick_ms
+        bound_ms = 0.0 if status == cp_model.INFEASIBLE else solver.best_objective_bound * model.step_tick_ms
         return is_loose or status == cp_model.OPTIMAL, bound_ms
 
     def _configure(self, parameters: Any, model: Model) -> None:

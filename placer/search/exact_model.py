@@ -48,7 +48,9 @@ class Model:
         self.check: Callable[[], None] = lambda: check(self.cp)
         self.devices = range(problem.devices)
         self.unit: list[int] = problem.op_unit.tolist()
+        horizon_ms *= problem.graph.paths  # the paths' times are added up, and a step takes their mean
         self.tick_ms = _tick_ms(problem, horizon_ms)
+        self.step_tick_ms = self.tick_ms / problem.graph.paths
         self.horizon = math.floor(horizon_ms / self.tick_ms + 1e-6)
         self.op_ticks = self.ticks(problem.time_ms)
         self.issue_ticks = self.ticks(problem.issue_ms)
@@ -282,7 +284,7 @@ def twins(problem: Problem) -> list[list[int]]:
 
 def _tick_ms(problem: Problem, horizon_ms: float) -> float:
     """The largest tick that divides every time, where the times are round numbers; otherwise a fine one."""
-    terms = (2 * len(problem.graph) + len(problem.flows.way)) * problem.graph.op_repeats.max()
+    terms = (2 * len(problem.graph) + len(problem.flows.way)) * max(problem.graph.op_repeats.max(), 1)
     fine_ms = horizon_ms / min(TICKS_PER_TERM * float(terms), 1e11)
     links = np.unique(np.stack([problem.latency_ms.ravel(), problem.ms_per_byte.ravel()]), axis=1)
     transfers_ms = links[0] + np.unique(problem.flows.size_bytes)[:, None] * links[1]

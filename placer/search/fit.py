@@ -8,6 +8,20 @@ from placer.search.driver import Candidate
 from placer.simulator.problem import Problem
 from placer.simulator.program import Program, least_bytes
 
+_LOOP = (
+    "a loop's body is not split",
+    "export the body as a model of its own and loop outside it, or unroll it",
+)
+_UNSPLIT = {
+    "Loop": _LOOP,
+    "Scan": _LOOP,
+    "If": (
+        "its branches are split only for inference, and only for a model's few largest Ifs",
+        "export each branch as a model of its own",
+    ),
+}
+"""Why an ONNX node of each kind is one op, and what to do about it."""
+
 
 def check_can_fit(problem: Problem, program: Program) -> None:
     """Refuse at once what memory certainly rules out. `program` is in the program's own order."""
@@ -21,6 +35,8 @@ def check_can_fit(problem: Problem, program: Program) -> None:
         room = _against(needed_bytes, free_bytes, who or "the devices have")
         raise _error(problem, f"No placement fits: the model needs at least {room}", activation_bytes)
 
+    _check_control_flow(problem, activation_bytes)
+
     forced_bytes = (held_bytes * (problem.allowed.sum(axis=1) == 1)) @ problem.allowed
     for device in np.flatnonzero(forced_bytes > problem.capacity_bytes):
         name = problem.machine.devices[device].name
@@ -32,6 +48,27 @@ def check_can_fit(problem: Problem, program: Program) -> None:
         room = _against(held_bytes[unit], room_bytes[unit], "the largest device open to it has")
         what = f"{_largest_member(problem, int(unit))!r}, with what must stay beside it,"
         raise _error(problem, f"No placement fits: {what} needs {room}", activation_bytes)
+
+
+def _check_control_flow(problem: Problem, activation_bytes: float) -> None:
+    """An ONNX node with a body is one op, which needs all of the body's weights on its device at once."""
+    graph = problem.graph
+    for op, kind in enumerate(graph.ops.kinds if graph.source == "onnx" else ()):
+        if kind not in _UNSPLIT:
+            continue
+        is_read = np.isin(graph.weights.tensor, graph.tensors.base[graph.ops.reads[op]])
+        needed_bytes = float(graph.tensors.size_bytes[graph.weights.tensor[is_read]].sum())
+        room_bytes = problem.capacity_bytes[problem.allowed[problem.op_unit[op]]].max()
+        if is_read.sum() > 1 and needed_bytes > room_bytes:
+            room = _against(needed_bytes, room_bytes, "the largest device open to it has")
+            cause, remedy = _UNSPLIT[kind]
+            raise _error(
+                problem,
+                f"No placement fits: the {kind} node {graph.ops.names[op]!r} runs on one device, because "
+                f"{cause}. With its {is_read.sum()} weights it needs {room}",
+                activation_bytes,
+                remedy,
+            )
 
 
 def nothing_found(problem: Problem, program: Program, closest: Candidate, method: str) -> NoFitError:

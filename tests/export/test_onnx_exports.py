@@ -6,11 +6,12 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import EPFail
 
 import placer
 from placer.errors import InputError
 from placer.export import onnx_files
-from placer.export.run_stages import Stages
+from placer.export.run_stages import CPU, CUDA, Stages
 from tests.graph.onnx_import.models import model_of, run
 
 GPUS = "2x t4 + cpu"
@@ -114,6 +115,50 @@ def test_the_runner_does_not_fall_back_to_the_cpu_unasked(tmp_path, monkeypatch)
     with pytest.raises(ValueError, match=r"planned for cuda:1.*onnxruntime-gpu"):
         Stages(tmp_path)
     assert json.loads((tmp_path / "stages.json").read_text())["stages"][1]["device"] == "cpu"
+
+
+@pytest.fixture
+def claims_cuda(tmp_path, monkeypatch):
+    """As onnxruntime-gpu does, whether or not CUDA can start."""
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA, CPU])
+    planned(tangle(), THREE_STAGES).split_onnx(tangle(), tmp_path)
+
+
+@pytest.mark.usefixtures("claims_cuda")
+@pytest.mark.filterwarnings("ignore:Specified provider")
+@pytest.mark.skipif(onnxruntime.get_device() != "CPU", reason="CUDA may start")
+def test_the_runner_notices_that_a_session_has_only_the_cpu(tmp_path):
+    with pytest.raises(ValueError, match=r"planned for cuda:1.*fell back to the CPU.*--cpu"):
+        Stages(tmp_path)
+
+
+@pytest.mark.usefixtures("claims_cuda")
+def test_a_cuda_failure_in_a_run_is_not_tried_again_on_the_cpu(tmp_path, monkeypatch):
+    class Failing(onnxruntime.InferenceSession):
+        """CUDA starts and then fails, and the CPU takes over unless that was turned off."""
+
+        def __init__(self, file, providers, **_):
+            super().__init__(file, providers=[CPU])
+            self.may_fall_back, self.get_providers = True, lambda: [CUDA, CPU]
+
+        def disable_fallback(self):
+            self.may_fall_back = False
+
+        def run(self, *arguments):
+            if not self.may_fall_back:
+                raise EPFail("CUDA failure 700")
+            return super().run(*arguments)
+
+    monkeypatch.setattr(onnxruntime, "InferenceSession", Failing)
+    with pytest.raises(EPFail):
+        Stages(tmp_path).run(feeds())
+
+
+def test_the_runner_names_the_package_that_it_lacks(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    planned(tangle(), THREE_STAGES).split_onnx(tangle(), tmp_path)
+    with pytest.raises(ImportError, match="pip install onnxruntime"):
+        Stages(tmp_path, ON_CPU)
 
 
 def test_each_node_is_labelled_with_its_device_and_onnxruntime_reads_the_settings(tmp_path, capfd):

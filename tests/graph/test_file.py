@@ -107,7 +107,7 @@ def test_a_file_opens_after_an_editor_saved_it_again(encoding: str, tmp_path: Pa
     ("path", "value", "message"),
     [
         ("format", "placer-plan", "this is a placer-plan file"),
-        ("version", 2, "Upgrade placer"),
+        ("version", 3, "Upgrade placer"),
         ("ops", [], "'ops' is of type list"),
         ("kernels", {}, "it lacks 'op'"),
         ("ops.phase.0", 0.5, "not of type int"),
@@ -132,6 +132,7 @@ def test_a_file_opens_after_an_editor_saved_it_again(encoding: str, tmp_path: Pa
         ("tensors.size_bytes.0", -24, "tensors.size_bytes has a value out of range"),
         ("inputs.x", 8, "inputs has a value out of range"),
         ("phases.0.repeats", 0, "repeats"),
+        ("phases.0.repeats", 0.5, "repeats"),
         ("ops.names.1", "fc", "two ops have the same name"),
         ("weights.names.0", [], "a weight has no name"),
         ("weights.names.0", ["tied", "tied"], "same name"),

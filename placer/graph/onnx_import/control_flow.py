@@ -36,13 +36,13 @@ def control_flow(call: Call, walk: WalkBody, trial: Trial) -> Outcome:
     return [], False
 
 
-def _known(value: Value | None) -> int | None:
+def known_number(value: Value | None) -> int | None:
     return None if value is None or value.data is None or not value.exact else int(value.data.item())
 
 
 def _branch(call: Call, walk: WalkBody, trial: Trial) -> Outcome:
     branches = [call.node.bodies["else_branch"], call.node.bodies["then_branch"]]
-    condition = _known(call.input(0))
+    condition = known_number(call.input(0))
     if condition is None:
         may_run = [bool(trial.runs(branch)) for branch in branches]
         may_run = may_run if any(may_run) else [True, True]
@@ -51,7 +51,7 @@ def _branch(call: Call, walk: WalkBody, trial: Trial) -> Outcome:
     # A branch that does not run is walked too, for the weights that it holds.
     walked = [walk(branch, (), runs) for branch, runs in zip(branches, may_run, strict=True)]
     taken = [run for run, runs in zip(walked, may_run, strict=True) if runs]
-    call.bodies = [calls for calls, _ in taken]
+    call.bodies, call.branches = [calls for calls, _ in taken], [calls for calls, _ in walked]
     outputs = []
     for choices in zip(*(values for _, values in taken), strict=True):
         output = max(choices, key=lambda value: value.size).blank()
@@ -64,15 +64,15 @@ def _branch(call: Call, walk: WalkBody, trial: Trial) -> Outcome:
 
 def _loop(call: Call, walk: WalkBody, trial: Trial) -> Outcome:
     body = call.node.bodies["body"]
-    limit, condition = _known(call.optional(0)), call.optional(1)
+    limit, condition = known_number(call.optional(0)), call.optional(1)
     starts = [call.input(slot) for slot in range(2, len(call.inputs))]
     counter = Value(TensorProto.INT64, ())
     going_on = Value(TensorProto.BOOL, (), data=np.array(True))
     calls, (goes_on, *results) = walk(body, [counter, going_on, *(value.blank() for value in starts)], True)
     trips: int | None
-    if _known(condition) == 0:
+    if known_number(condition) == 0:
         trips = 0
-    elif limit is not None and (condition is None or (_known(condition) and _known(goes_on))):
+    elif limit is not None and (condition is None or (known_number(condition) and known_number(goes_on))):
         trips = max(limit, 0)
     else:
         trips = trial.runs(body) // max(trial.node_runs(call.node), 1) if trial.node_runs(call.node) else None

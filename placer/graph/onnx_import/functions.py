@@ -88,6 +88,11 @@ def _expand(call: NodeProto, function: FunctionProto, number: int) -> list[NodeP
     return body + passed_through
 
 
+def rename_values(node: NodeProto, names: Mapping[str, str]) -> None:
+    """In the node and in its bodies."""
+    _bind(node, lambda name: names.get(name, name), {})
+
+
 def _bind(node: NodeProto, renamed: Callable[[str], str], attributes: Mapping[str, AttributeProto]) -> None:
     """Give a copy of a function's node the call's values and attributes."""
     node.input[:] = map(renamed, list(node.input))

@@ -6,14 +6,15 @@ declaration, an estimate.
 
 import math
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from onnx import AttributeProto, TensorProto, TypeProto, helper
 
 from placer.errors import InputError
-from placer.graph.onnx_import.control_flow import BodyRun, Outcome, control_flow
+from placer.graph.onnx_import.branches import BranchPath
+from placer.graph.onnx_import.control_flow import BodyRun, Outcome, control_flow, known_number
 from placer.graph.onnx_import.folding import SHAPE_READERS, folded
 from placer.graph.onnx_import.inputs import declared_type
 from placer.graph.onnx_import.model_file import ModelFile
@@ -38,9 +39,11 @@ _LISTED_CONSTANTS = {
 
 @dataclass
 class Program:
-    """The main graph with all its shapes."""
+    """One path through the main graph, with all its shapes."""
 
     inputs: Sequence[Value]
+    path: BranchPath
+    may_run: bool = True  # with inputs of these shapes
     calls: list[Call] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     weights: list[Value] = field(default_factory=list)  # those inside bodies too
@@ -48,13 +51,22 @@ class Program:
     misfits: list[Call] = field(default_factory=list)  # of those, the ones that cannot take their inputs
 
 
-def infer(
-    file: ModelFile, block: Block, inputs: Sequence[Value], sizes: Mapping[str, int], trial: Trial
-) -> Program:
-    """The program for these inputs, given the `sizes` of symbolic dimensions and what a trial run saw."""
-    walk = _Walk(file, Program(inputs), sizes, trial)
+@dataclass(frozen=True)
+class Subject:
+    """A model and its inputs. Its programs share the values of the inputs and of the weights."""
+
+    file: ModelFile
+    block: Block
+    inputs: Sequence[Value]
+    sizes: Mapping[str, int]  # of symbolic dimensions
+    stored: dict[Hashable, list[Value]] = field(default_factory=dict)
+
+
+def infer(subject: Subject, path: BranchPath, trial: Trial) -> Program:
+    """The program for these inputs, given what a trial run saw."""
+    walk = _Walk(subject, Program(subject.inputs, path), trial)
     program = walk.program
-    program.calls, program.outputs = walk.block(block, {value.name: value for value in inputs})
+    program.calls, program.outputs = walk.block(subject.block, {it.name: it for it in subject.inputs})
     # The shape of a weight that ConstantOfShape makes stands in for that weight, and is not one more.
     makers = {call for call in program.calls if call.kind == "ConstantOfShape" and makes_weight(call)}
     stand_ins = {call.input(0) for call in makers}
@@ -68,23 +80,32 @@ def makes_weight(call: Call) -> bool:
 
 
 class _Walk:
-    def __init__(self, file: ModelFile, program: Program, sizes: Mapping[str, int], trial: Trial) -> None:
+    def __init__(self, subject: Subject, program: Program, trial: Trial) -> None:
         self.program = program
-        self._file = file
-        self._sizes = sizes
+        self._file = file = subject.file
+        self._sizes = subject.sizes
+        self._stored = subject.stored
+        self._taken: dict[Value, bool] = {}  # by condition
         self._trial = trial
         self._schemas = Schemas(opset_versions(file.proto))
         self._longest_axis = max((size for value in program.inputs for size in value.shape), default=1)
 
     def block(self, block: Block, scope: _Scope) -> BodyRun:
         graph = block.proto
-        weights = [self._file.stored_value(tensor.name, tensor) for tensor in graph.initializer]
-        weights += [self._file.sparse_value(each.values.name, each) for each in graph.sparse_initializer]
-        self.program.weights += weights
+        weights = self._add_weights(
+            id(block),
+            lambda: [
+                *(self._file.stored_value(tensor.name, tensor) for tensor in graph.initializer),
+                *(self._file.sparse_value(each.values.name, each) for each in graph.sparse_initializer),
+            ],
+        )
         scope.update((weight.name, weight) for weight in weights)
         declared = {info.name: info.type for info in (*graph.value_info, *graph.output)}
         calls = []
         for node in block.nodes:
+            if node in self.program.path:
+                calls += self._inlined(node, scope)
+                continue
             call = Call(node, [scope[name] if name else None for name in node.inputs], [])
             if node.kind == "Constant":
                 call.outputs = [self._constant(node)]
@@ -95,6 +116,28 @@ class _Walk:
                 scope[name] = value
             calls.append(call)
         return calls, [scope[info.name] for info in graph.output]
+
+    def _add_weights(self, key: Hashable, read: Callable[[], list[Value]]) -> list[Value]:
+        if key not in self._stored:
+            self._stored[key] = read()
+        self.program.weights += self._stored[key]
+        return self._stored[key]
+
+    def _inlined(self, node: Node, scope: _Scope) -> list[Call]:
+        """The If, the calls of the branch that this path takes, and a merge for each output."""
+        side, condition = self.program.path[node], scope[node.inputs[0]]
+        known = known_number(condition) if condition.size == 1 else None
+        holds = self._taken.setdefault(condition, side == "then" if known is None else bool(known))
+        self.program.may_run &= holds == (side == "then")
+        guard = Call(node, [condition], [], routes=True)
+        calls, results = self.block(node.branch(side), ChainMap({}, scope))
+        for slot, merge in node.merges.items():
+            merged = scope[node.outputs[slot]] = results[slot].blank()
+            merged.name, merged.data = node.outputs[slot], results[slot].data
+            calls.append(Call(merge, [results[slot]], [merged], routes=True))
+        for call in calls:
+            call.guards = (guard, *call.guards)
+        return [guard, *calls]
 
     def _constant(self, node: Node) -> Value:
         attribute = next(iter(node.proto.attribute), AttributeProto())
@@ -116,9 +159,8 @@ class _Walk:
         value.constant = value.size <= SMALL
         if value.constant:
             value.stored_bytes = None
-        else:
-            self.program.weights.append(value)
-        return value
+            return value
+        return self._add_weights(node, lambda: [value])[0]
 
     def _compute(self, call: Call, scope: _Scope, declared: Mapping[str, TypeProto]) -> None:
         node, program = call.node, self.program
@@ -132,7 +174,8 @@ class _Walk:
         )
         operands = call.operands
         from_exact = all(value.exact for value in operands)
-        for slot, (name, inferred) in enumerate(zip(node.outputs, types or unknown, strict=True)):
+        found = self._schemas.element_types(call) if types is None else types
+        for slot, (name, inferred) in enumerate(zip(node.outputs, found, strict=True)):
             value = known[slot] if slot < len(known) else _value_if_closed(*inferred)
             # A declaration would hide that the inputs do not fit.
             value = value or self._unruled(call, slot, inferred, declared.get(name) if types else None)
@@ -208,7 +251,7 @@ class _Walk:
             and outputs[0].floating
         ):
             outputs[0].stored_bytes = outputs[0].size_bytes
-            self.program.weights.append(outputs[0])
+            outputs[0] = self._add_weights(call.node, lambda: outputs[:1])[0]
         elif all(value.size <= SMALL for value in outputs):
             contents = folded(call)
             for value, data in zip(outputs, contents or (), strict=False):

@@ -21,7 +21,7 @@ def is_free(call: Call) -> bool:
 def is_view(call: Call, training: bool) -> bool:
     """Whether the first output is the first input's storage."""
     source = call.optional(0)
-    if source is None or not call.outputs or source.constant:
+    if source is None or not call.outputs or source.constant or call.routes:
         return False
     if call.kind in ("Cast", "CastLike"):
         return source.element == call.outputs[0].element
@@ -41,7 +41,7 @@ def products_of(call: Call) -> list[Product] | None:
 
 
 def forward_kernels(call: Call, training: bool) -> list[Kernel]:
-    if is_free(call) or is_view(call, training):
+    if call.routes or is_free(call) or is_view(call, training):
         return []
     if call.bodies:
         return repeated(costliest_body(call, training)[1], call.repeats)

@@ -3,7 +3,7 @@
 import heapq
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
@@ -15,6 +15,7 @@ from placer.graph.onnx_import.values import Value
 from placer.limits import MAX_BODY_DEPTH
 
 MICROSOFT = "com.microsoft."
+BRANCHES = ("then", "else")
 
 
 @dataclass(eq=False, slots=True)
@@ -27,6 +28,12 @@ class Node:
     outputs: list[str]
     bodies: "dict[str, Block]"  # by attribute
     captures: list[str]  # values of enclosing graphs that its bodies read
+    op_name: str = ""  # unique among the nodes of the main graph and of its Ifs
+    # For an If, by output: a made-up node that stands for taking that output from the branch that ran.
+    merges: "dict[int, Node]" = field(default_factory=dict)
+
+    def branch(self, side: str) -> "Block":
+        return self.bodies[f"{side}_branch"]
 
     def attribute(self, name: str, default: Any = None) -> Any:
         for attribute in self.proto.attribute:
@@ -54,6 +61,9 @@ class Call:
     captured: Sequence[Value] = ()  # what its bodies read from outside, and the weights inside them
     bodies: "Sequence[list[Call]]" = ()  # those that may run; one of them does, `repeats` times
     repeats: int = 1
+    branches: "Sequence[list[Call]]" = ()  # both of an If's, whether or not they may run
+    guards: "tuple[Call, ...]" = ()  # the inlined Ifs that it is inside, outermost first
+    routes: bool = False  # an inlined If or one of its merges, which computes nothing
 
     @property
     def kind(self) -> str:
@@ -83,7 +93,8 @@ MALFORMED = (LookupError, ValueError, TypeError, ArithmeticError)
 
 def main_block(model: ModelProto) -> Block:
     _check_text(model)
-    block = _block(model.graph, Inliner(model), (), count(), 0)
+    numbers = count()
+    block = _block(model.graph, Inliner(model), (), numbers, 0)
     if block.captures:
         missing = block.captures[0]
         reader = next(
@@ -96,7 +107,42 @@ def main_block(model: ModelProto) -> Block:
             f"The {reader} needs {missing!r}, which is not an input, a weight or any node's output."
             f"{did_you_mean(missing, known)} Export the model again."
         )
+    _name_ops(block, numbers)
     return block
+
+
+def _name_ops(block: Block, numbers: Iterator[int]) -> None:
+    """Name what lies in an If after it, as in `pick/then/MatMul_0` and `pick/outputs/0`."""
+    level = [(node.name, node) for node in block.nodes]
+    named: list[str] = []
+    while level:
+        wanted = [*named, *(name for name, _ in level)]
+        names = unique_names(wanted, wanted)[len(named) :]
+        named += names
+        nodes, level = [node for _, node in level], []
+        for name, node in zip(names, nodes, strict=True):
+            node.op_name = name
+            if not _is_sound_if(node):
+                continue
+            for side in BRANCHES:
+                level += [(f"{name}/{side}/{it.name.lstrip('/')}", it) for it in node.branch(side).nodes]
+            for slot, output in enumerate(node.outputs):
+                if output:
+                    proto = NodeProto(op_type="Identity")
+                    node.merges[slot] = Node(proto, "", next(numbers), "Identity", [], [output], {}, [])
+                    level.append((f"{name}/outputs/{slot}", node.merges[slot]))
+
+
+def _is_sound_if(node: Node) -> bool:
+    return (
+        node.kind == "If"
+        and list(map(bool, node.inputs)) == [True]
+        and node.bodies.keys() == {f"{side}_branch" for side in BRANCHES}
+        and all(
+            len(body.proto.output) == len(node.outputs) and not body.proto.input
+            for body in node.bodies.values()
+        )
+    )
 
 
 def _check_text(model: ModelProto) -> None:

@@ -56,7 +56,15 @@ class Schemas:
                 self._answers[question] = None if _is_misfit(call, error) else [UNKNOWN] * len(node.outputs)
         return self._answers[question]
 
-    def _ask(self, call: Call) -> list[OpenType] | None:
+    def element_types(self, call: Call) -> list[OpenType]:
+        """What can still be told of the outputs of a node that cannot take its inputs' shapes."""
+        unknown = [UNKNOWN] * len(call.node.outputs)
+        try:
+            return [(element, None) for element, _ in self._ask(call, with_shapes=False) or unknown]
+        except _FAILURES:
+            return unknown
+
+    def _ask(self, call: Call, *, with_shapes: bool = True) -> list[OpenType] | None:
         node, domain = call.node.proto, standard_domain(call.node.proto.domain)
         if call.kind in _STANDS_FOR:
             kind, input_count = _STANDS_FOR[call.kind]
@@ -72,13 +80,13 @@ class Schemas:
             schema,
             node,
             {
-                name: helper.make_tensor_type_proto(value.element, value.shape)
+                name: helper.make_tensor_type_proto(value.element, value.shape if with_shapes else None)
                 for name, value in inputs.items()
             },
             {
                 name: numpy_helper.from_array(value.data)
                 for name, value in inputs.items()
-                if value.data is not None
+                if value.data is not None and with_shapes
             },
             opset_imports=self._imports,
         )

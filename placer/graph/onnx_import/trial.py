@@ -1,13 +1,16 @@
-"""One profiled onnxruntime run on made-up inputs, for the shapes that depend on data."""
+"""One run on made-up inputs, for the shapes that depend on data. onnxruntime makes it, if installed."""
 
 import json
 import os
 import re
 import tempfile
 import threading
+import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,8 @@ import numpy as np
 from google.protobuf.message import EncodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import GraphProto, ModelProto, TensorProto, helper
 
+from placer.extras import ONNXRUNTIME_REMEDY
+from placer.graph.onnx_import.branches import BranchPath
 from placer.graph.onnx_import.model_file import ModelFile, stored_tensors
 from placer.graph.onnx_import.nodes import Block, Node, opset_versions
 from placer.graph.onnx_import.values import Array, Value
@@ -54,11 +59,14 @@ class Trial:
         return max(map(self.node_runs, body.nodes), default=0)
 
 
-def run_trial(file: ModelFile, block: Block, inputs: Sequence[Value], wanted: Iterable[Node]) -> Trial:
-    """Run the `wanted` nodes of the main graph, and only those others that they need."""
+def run_trial(
+    file: ModelFile, block: Block, inputs: Sequence[Value], wanted: Iterable[Node], path: BranchPath
+) -> Trial:
+    """Run the `wanted` nodes of the main graph along the path, and only those others that they need."""
     try:
-        model = part_of(file, block, set(wanted))
-        return _parse_profile(_first_profile(model, external_folder(file, model.graph), inputs))
+        model = part_of(file, block, set(wanted), path)
+        run = _in_onnxruntime if has_onnxruntime() else _in_reference
+        return _first_run(partial(run, model, external_folder(file, model.graph)), model, inputs)
     except (MemoryError, EncodeError) as error:
         raise TrialError("it is too large") from error
     except TrialError as error:
@@ -68,27 +76,62 @@ def run_trial(file: ModelFile, block: Block, inputs: Sequence[Value], wanted: It
         ) from error
 
 
-def _first_profile(
-    model: ModelProto, weights_folder: str | None, inputs: Sequence[Value]
-) -> list[dict[str, Any]]:
+def has_onnxruntime() -> bool:
+    """Removing one of two builds that overwrote each other leaves an empty package."""
+    try:
+        return hasattr(import_module("onnxruntime"), "InferenceSession")
+    except ImportError:
+        return False
+
+
+def _first_run(run: Callable[[dict[str, Any]], Trial], model: ModelProto, inputs: Sequence[Value]) -> Trial:
     fed = [value for value in inputs if any(info.name == value.name for info in model.graph.input)]
     failures = []
-    with tempfile.TemporaryDirectory(prefix="placer-") as folder:
-        # Ones keep masks full; zeros are the only index into a table with one row.
-        for whole_number in (1, 0):
-            feeds = {value.name: sample_input(value, inputs, whole_number) for value in fed}
-            try:
-                return _profile(model, weights_folder, feeds, Path(folder))
-            except _RunError as error:
-                failures.append(error)
+    # Ones keep masks full; zeros are the only index into a table with one row.
+    for whole_number in (1, 0):
+        try:
+            return run({value.name: sample_input(value, inputs, whole_number) for value in fed})
+        except _RunError as error:
+            failures.append(error)
     raise failures[0]
+
+
+def _in_onnxruntime(model: ModelProto, weights_folder: str | None, feeds: dict[str, Any]) -> Trial:
+    with tempfile.TemporaryDirectory(prefix="placer-") as folder:
+        return _parse_profile(_profile(model, weights_folder, feeds, Path(folder)))
+
+
+def _in_reference(model: ModelProto, weights_folder: str | None, feeds: dict[str, Any]) -> Trial:
+    from placer.graph.onnx_import.reference_run import run_observed
+
+    trial, deadline_s = Trial(), time.monotonic() + _TIME_LIMIT_S
+
+    def observe(name: str, outputs: list[Value]) -> None:
+        if time.monotonic() > deadline_s:
+            raise TimeoutError(f"it ran for more than {_TIME_LIMIT_S:g} s")
+        if name.startswith(_EVENT_PREFIX):
+            number = int(name.removeprefix(_EVENT_PREFIX))
+            trial.counts[number] += 1
+            trial.outputs.setdefault(number, outputs)
+
+    try:
+        run_observed(model, weights_folder, feeds, observe)
+    except MemoryError:
+        raise
+    except Exception as error:  # the evaluator's operators raise whatever numpy does
+        cause = " ".join(str(error).split())[:200].rstrip(".")
+        failure = TrialError if time.monotonic() > deadline_s else _RunError
+        raise failure(
+            f"onnxruntime is not installed, and onnx's own evaluator failed: {cause}. {ONNXRUNTIME_REMEDY}"
+        ) from error
+    return trial
 
 
 class _RunError(TrialError):
     """The model loads, but rejects these inputs."""
 
 
-def part_of(file: ModelFile, block: Block, wanted: set[Node]) -> ModelProto:
+def part_of(file: ModelFile, block: Block, wanted: set[Node], path: BranchPath) -> ModelProto:
     needed: set[str] = set()
     nodes, ends = [], []
     for node in reversed(block.nodes):
@@ -107,22 +150,28 @@ def part_of(file: ModelFile, block: Block, wanted: set[Node]) -> ModelProto:
     needed -= {tensor.name for tensor in graph.initializer}
     graph.input.extend(info for info in source.input if info.name in needed)
     graph.output.extend(map(helper.make_empty_tensor_value_info, ends))
-    _add_nodes(graph, reversed(nodes))
+    _add_nodes(graph, reversed(nodes), path)
     return model
 
 
-def _add_nodes(graph: GraphProto, nodes: Iterable[Node]) -> None:
-    """Copy the nodes in under their numbers, with a seed for those that draw random values."""
+def _add_nodes(graph: GraphProto, nodes: Iterable[Node], path: BranchPath) -> None:
+    """Copy the nodes in under their numbers. Random ones get a seed, and Ifs the path's conditions."""
     for node in nodes:
+        condition = f"placer-condition-{node.number}"
+        if node in path:
+            fixed = helper.make_tensor(condition, TensorProto.BOOL, (), [path[node] == "then"])
+            graph.node.append(helper.make_node("Constant", [], [condition], value=fixed))
         copy = graph.node.add()
         copy.CopyFrom(node.proto)
+        if node in path:
+            copy.input[0] = condition
         copy.name = f"{_EVENT_PREFIX}{node.number}"
         if node.kind in RANDOM and node.attribute("seed") is None:
             copy.attribute.append(helper.make_attribute("seed", float(node.number)))
         for attribute in copy.attribute:
             if attribute.name in node.bodies:
                 del attribute.g.node[:]
-                _add_nodes(attribute.g, node.bodies[attribute.name].nodes)
+                _add_nodes(attribute.g, node.bodies[attribute.name].nodes, path)
 
 
 def external_folder(file: ModelFile, graph: GraphProto) -> str | None:

@@ -6,17 +6,19 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-import onnxruntime
 from onnx import ModelProto
 
 from placer.cost.signatures import op_signatures
 from placer.errors import InputError
+from placer.extras import ONNXRUNTIME_REMEDY
 from placer.files import PathLike
-from placer.graph.graph import Graph, Stage
+from placer.graph.graph import Graph
 from placer.graph.onnx_import import trial
-from placer.graph.onnx_import.inputs import Shapes, input_values
-from placer.graph.onnx_import.model_file import open_model
-from placer.graph.onnx_import.nodes import main_block
+from placer.graph.onnx_import.inference import Program
+from placer.graph.onnx_import.inputs import Shapes
+from placer.graph.onnx_import.model_file import ModelFile, open_model
+from placer.graph.onnx_import.nodes import Block, main_block
+from placer.graph.onnx_import.programs import with_shapes
 from placer.machine.machine import Device
 from placer.runtime.profiler.devices import thread_of
 
@@ -30,30 +32,19 @@ def profile_onnx(
     iterations: int,
 ) -> list[dict[str, float]]:
     """For each iteration after the first `skip`, a time for each forward signature."""
+    if not trial.has_onnxruntime():
+        raise InputError(f"Profiling an ONNX model needs onnxruntime. {ONNXRUNTIME_REMEDY}.")
     file = open_model(model)
     block = main_block(file.proto)
-    inputs, _ = input_values(block, shapes)
-    try:
-        whole = trial.part_of(file, block, set(block.nodes))
-        folder = trial.external_folder(file, whole.graph)
-        fed = [value for value in inputs if any(info.name == value.name for info in whole.graph.input)]
-        feeds = [{value.name: trial.sample_input(value, inputs, fill) for value in fed} for fill in (1, 0)]
-        events = _events(whole, folder, feeds, device, skip + iterations)
-    except Exception as error:  # onnxruntime's exceptions have no base class of their own
-        cause = error if isinstance(error, trial.TrialError) else trial.complaint(error)
-        raise InputError(
-            f"{file.name} cannot be run, so it cannot be profiled: {cause}. "
-            "Check that onnxruntime runs it with these input shapes."
-        ) from error
-    durations_ms = defaultdict(list)
-    for event in events:
-        durations_ms[trial.node_number(event)].append(event.get("dur", 0) / 1e3)
-    numbers = {node.name: node.number for node in block.nodes}
+    calls_ms = []
+    for program in with_shapes(file, block, shapes)[0]:
+        found = _durations_ms(file, block, program, device, skip + iterations) if program.may_run else {}
+        # The time of an inlined If is that of its branch, whose nodes have their own.
+        calls_ms += [None if call.routes else found.get(call.node.number) for call in program.calls]
     identical = defaultdict(list)
-    for name, signature, stage in zip(graph.ops.names, op_signatures(graph), graph.ops.stage, strict=True):
-        if stage == Stage.FORWARD:
-            # A constant is made once, as the session starts.
-            identical[signature].append(durations_ms[numbers[name]] or [0.0] * (skip + iterations))
+    for signature, runs_ms in zip(op_signatures(graph), calls_ms, strict=True):
+        # A constant is made once, as the session starts.
+        identical[signature].append(runs_ms or [0.0] * (skip + iterations))
     if any(len(runs) < skip + iterations for nodes in identical.values() for runs in nodes):
         raise InputError(f"onnxruntime's profile of {file.name} is cut short. Ask for fewer iterations.")
     # onnxruntime times every node whatever it is asked, so identical ones give their mean.
@@ -63,10 +54,35 @@ def profile_onnx(
     ]
 
 
+def _durations_ms(
+    file: ModelFile, block: Block, program: Program, device: Device, runs: int
+) -> dict[int | None, list[float]]:
+    """By node number, along the program's path."""
+    inputs = program.inputs
+    try:
+        whole = trial.part_of(file, block, set(block.nodes), program.path)
+        folder = trial.external_folder(file, whole.graph)
+        fed = [value for value in inputs if any(info.name == value.name for info in whole.graph.input)]
+        feeds = [{value.name: trial.sample_input(value, inputs, fill) for value in fed} for fill in (1, 0)]
+        events = _events(whole, folder, feeds, device, runs)
+    except Exception as error:  # onnxruntime's exceptions have no base class of their own
+        cause = error if isinstance(error, trial.TrialError) else trial.complaint(error)
+        raise InputError(
+            f"{file.name} cannot be run, so it cannot be profiled: {cause}. "
+            "Check that onnxruntime runs it with these input shapes."
+        ) from error
+    durations_ms = defaultdict(list)
+    for event in events:
+        durations_ms[trial.node_number(event)].append(event.get("dur", 0) / 1e3)
+    return durations_ms
+
+
 def _events(
     model: ModelProto, weights_folder: str | None, feeds: list[dict[str, Any]], device: Device, runs: int
 ) -> list[dict[str, Any]]:
     """Runs on the first of `feeds` that the model accepts."""
+    import onnxruntime
+
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = trial.FATAL_ONLY

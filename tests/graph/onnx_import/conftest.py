@@ -19,4 +19,4 @@ def no_run(monkeypatch):
     def refuse(*_):
         pytest.fail("the importer ran the model")
 
-    monkeypatch.setattr("placer.graph.onnx_import.importer.run_trial", refuse)
+    monkeypatch.setattr("placer.graph.onnx_import.programs.run_trial", refuse)
