@@ -150,6 +150,7 @@ backward_pass_id: Callable[[], int] = _needed("_C._current_graph_task_id")  # -1
 with_version_kept = _needed(
     "autograd._unsafe_preserve_version_counter"
 )  # for a "write" that changes no value
+is_graph_retained: Callable[[], bool] = _needed("_C._autograd._get_current_graph_task_keep_graph")
 _is_forward_ad_enabled = _needed("_C._is_fwd_grad_enabled")
 _innermost_hooks = _needed("_C._autograd._top_saved_tensors_default_hooks")
 for _name in ("_sequence_nr", "_input_metadata"):

@@ -1,4 +1,4 @@
-"""Routing with no state, for code that `torch.compile` traces and for custom backward functions."""
+"""Routing with no state, for code that `torch.compile` traces and for methods other than `forward`."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 from placer.graph.torch_import.names import function_name
 from placer.runtime.eager import calls
 from placer.runtime.eager.calls import Args, Kwargs
+from placer.torch_compat import constant_under_compile
 
 
 class Aligning(TorchFunctionMode):
@@ -44,12 +45,9 @@ def aligned_call(func: Any, args: Args, kwargs: Kwargs, device: torch.device | N
     return result
 
 
+@constant_under_compile
 def _name(func: Any) -> str:
     return function_name(func)
-
-
-# This is `torch.compiler.assume_constant_result`, without the second that it takes to import the compiler.
-vars(_name)["_dynamo_marked_constant"] = True
 
 
 def _fetch(tensor: Tensor, device: torch.device) -> Tensor:

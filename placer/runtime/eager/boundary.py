@@ -1,10 +1,9 @@
-"""Moves what enters a whole module, and what a model returns."""
+"""Moves the tensors inside a module's arguments and outputs."""
 
 import copy
 import dataclasses
 import operator
 from collections.abc import Callable, Mapping, MutableMapping
-from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,12 +12,10 @@ from torch.nn.utils.rnn import PackedSequence
 
 from placer.graph.torch_import.names import function_name
 from placer.runtime.eager.calls import METADATA, Args, Kwargs, replaced
-from placer.runtime.eager.copies import Copies, version_of
-from placer.runtime.eager.scopes import Scope
+from placer.torch_compat import without_subclass_functions, wrapper_tensor
 
 Move = Callable[[Tensor], Tensor]
 Rebuilt = list[tuple[Any, Any]]
-Moved = list[tuple[Tensor, Tensor, int | None]]  # an argument, its copy, and the copy's version at first
 
 _ATOMS = (type(None), bool, int, float, str)
 
@@ -26,10 +23,19 @@ _ATOMS = (type(None), bool, int, float, str)
 def mapped(value: Any, move: Move, rebuilt: Rebuilt | None = None) -> Any:
     """The value with `move` applied to its tensors. A container in which none changed is the same object.
 
-    Other objects, such as a KV cache, are left alone. `rebuilt` collects each list or dict with its copy.
+    Other objects, such as a KV cache, are left alone. `rebuilt` collects each container with its copy.
     """
     new = _changed(value, move, rebuilt)
     return value if new is None else new
+
+
+def tensors_within(value: Any) -> list[Tensor]:
+    """Those that `mapped` would move."""
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, _ATOMS):
+        return []
+    return [tensor for _, part in parts_of(value) for tensor in tensors_within(part)]
 
 
 def _changed(value: Any, move: Move, rebuilt: Rebuilt | None) -> Any:
@@ -40,19 +46,19 @@ def _changed(value: Any, move: Move, rebuilt: Rebuilt | None) -> Any:
     if isinstance(value, _ATOMS):
         return None
     changes = {}
-    for key, part in _parts(value):
+    for key, part in parts_of(value):
         new = _changed(part, move, rebuilt)
         if new is not None:
             changes[key] = new
     if not changes:
         return None
     duplicate = _updated(value, changes)
-    if rebuilt is not None and isinstance(value, list | dict):
+    if rebuilt is not None:
         rebuilt.append((value, duplicate))
     return duplicate
 
 
-def _parts(value: Any) -> list[tuple[Any, Any]]:
+def parts_of(value: Any) -> list[tuple[Any, Any]]:
     if isinstance(value, PackedSequence):  # its batch sizes stay on the CPU
         return [(at, item) for at, item in enumerate(value) if at != 1]
     if isinstance(value, (tuple, list)):
@@ -88,7 +94,7 @@ class Deferred(Tensor):
 
     @staticmethod
     def __new__(cls, source: Tensor, device: torch.device, arrive: Callable[[], Tensor]) -> "Deferred":
-        tensor = Tensor._make_wrapper_subclass(cls, source.shape, dtype=source.dtype, device=device)
+        tensor: Deferred = wrapper_tensor(cls, source.shape, dtype=source.dtype, device=device)
         tensor.source, tensor.arrive = source, arrive
         return tensor
 
@@ -98,7 +104,7 @@ class Deferred(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         if function_name(func) in METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_subclass_functions():
                 return func(*args, **(kwargs or {}))
         return cls.__torch_dispatch__(func, types, args, kwargs)
 
@@ -113,77 +119,3 @@ class Deferred(Tensor):
 
 def undeferred(tensor: Tensor) -> Tensor:
     return tensor.source if type(tensor) is Deferred else tensor
-
-
-class Visit:
-    """One call of a whole module: its arguments on its device, and afterwards its writes to them."""
-
-    __slots__ = ("_containers", "_copies", "_device", "_moved", "_scope", "expected")
-
-    def __init__(self, scope: Scope, device: torch.device, copies: Copies) -> None:
-        self.expected: list[Tensor] = []  # the arguments that are like those in the plan
-        self._scope, self._device, self._copies = scope, device, copies
-        self._moved: Moved = []
-        self._containers: list[tuple[Any, Any, list[Any]]] = []
-
-    def arrive(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        values = [*args, *kwargs.values()]
-        for at, value in enumerate(values):
-            kind: type = type(value)
-            if kind is Tensor:
-                values[at] = self._move(value)
-            elif _is_searched(kind):
-                rebuilt: Rebuilt = []
-                values[at] = mapped(value, self._move, rebuilt)
-                self._containers += [(original, new, _contents(new)) for original, new in rebuilt]
-        return values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True)) if kwargs else kwargs
-
-    def leave(self) -> None:
-        for source, duplicate, version in self._moved:
-            if version_of(duplicate) != version or (version is None and self._scope.writes_arguments):
-                source.copy_(duplicate)
-                self._copies.forget(source)
-        if self._scope.writes_arguments:
-            for tensor in self.expected:
-                self._copies.forget(tensor)
-        for original, duplicate, before in self._containers:
-            after = _contents(duplicate)
-            if len(after) != len(before) or not all(map(operator.is_, after, before)):
-                original.clear()
-                (original.extend if isinstance(original, list) else original.update)(duplicate)
-
-    def _move(self, tensor: Tensor) -> Tensor:
-        if type(tensor) is Deferred:
-            tensor = tensor.source
-        is_expected = (tensor.dim(), tensor.is_floating_point()) in self._scope.signatures
-        if is_expected:
-            self.expected.append(tensor)
-        if tensor.device == self._device:
-            return tensor
-        if is_expected or tensor.requires_grad or tensor.layout != torch.strided or tensor.is_nested:
-            return self._fetch(tensor)
-        return Deferred(
-            tensor, self._device, partial(_fetch, self._copies, self._moved, tensor, self._device)
-        )
-
-    def _fetch(self, tensor: Tensor) -> Tensor:
-        return _fetch(self._copies, self._moved, tensor, self._device)
-
-
-def _fetch(copies: Copies, moved: Moved, tensor: Tensor, device: torch.device) -> Tensor:
-    """A call gets one copy of each argument, and so sees its own writes."""
-    for source, duplicate, _ in moved:
-        if source is tensor:
-            return duplicate
-    duplicate = copies.fetch(tensor, device)
-    moved.append((tensor, duplicate, version_of(duplicate)))
-    return duplicate
-
-
-@cache
-def _is_searched(kind: type) -> bool:
-    return issubclass(kind, Tensor | tuple | list | Mapping) or dataclasses.is_dataclass(kind)
-
-
-def _contents(container: list[Any] | dict[Any, Any]) -> list[Any]:
-    return list(container) if isinstance(container, list) else [*container, *container.values()]

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._ops import OpOverload
-from torch.utils._device import _device_constructors
+
+from placer.torch_compat import FACTORIES, OpOverload, schema_of
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
@@ -40,7 +40,7 @@ _AUGMENTED = frozenset(
     {"setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ifloordiv", "imod", "ipow"}
     | {"iand", "ior", "ixor", "ilshift", "irshift"}
 )
-_FACTORIES = frozenset(function.__name__ for function in _device_constructors())
+_FACTORIES = frozenset(function.__name__ for function in FACTORIES)
 _NORMS = ("batch_norm", "instance_norm")
 _SHAPED_LIKE = ("view_as", "reshape_as", "expand_as")
 
@@ -63,6 +63,10 @@ def tensors_in(value: object) -> list[Tensor]:
             elif isinstance(item, tuple | list):
                 found += tensors_in(item)
     return found
+
+
+def distinct(tensors: list[Tensor]) -> list[Tensor]:
+    return list({id(tensor): tensor for tensor in tensors}.values())
 
 
 def replaced(value: Any, replace: Callable[[Tensor], Tensor]) -> Any:
@@ -144,7 +148,7 @@ def written_by(name: str, func: Any, args: Args, kwargs: Kwargs) -> list[Tensor]
         return tensors_in(
             [
                 args[at] if at < len(args) else kwargs.get(argument.name)
-                for at, argument in enumerate(func._schema.arguments)
+                for at, argument in enumerate(schema_of(func).arguments)
                 if argument.alias_info and argument.alias_info.is_write
             ]
         )

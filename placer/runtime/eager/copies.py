@@ -1,7 +1,8 @@
 """The copies that one step has made, so that a tensor crosses to each device once."""
 
+import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -9,25 +10,43 @@ from torch import Tensor
 
 from placer.runtime.eager.prefetch import Prefetcher
 from placer.runtime.eager.streams import Stream
+from placer.torch_compat import is_alias_of, is_in_custom_function, version_of
 
-is_alias_of: Callable[[Tensor, Tensor], bool] = vars(torch._C)["_is_alias_of"]  # torch's stubs lack it
+
+@dataclass(slots=True)
+class _Copy:
+    tensor: "weakref.ref[Tensor]"
+    version: int | None
+    held: Tensor | None  # None once it is released. It is still reused while autograd keeps it
 
 
 @dataclass(slots=True)
 class _Entry:
     source: "weakref.ref[Tensor]"
     version: int | None
-    copies: dict[torch.device, tuple[Tensor, int | None]] = field(default_factory=dict)  # with their versions
+    copies: dict[torch.device, _Copy] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class _Loan:
+    """A copy that the model's own code got in the place of its source, and may have kept."""
+
+    source: "weakref.ref[Tensor]"
+    copy: "weakref.ref[Tensor]"
+    versions: tuple[int | None, int | None]
 
 
 class Copies:
-    """A copy is kept until it is released, its source dies or changes, or the step ends.
+    """A copy is held until it is released, its source dies or changes, or the step ends.
 
     Copies are part of autograd's graph, so a device sums its gradients before it sends them back.
     """
 
     def __init__(self, streams: Sequence[Stream] = ()) -> None:
         self._entries: dict[int, _Entry] = {}  # by the source's `id`
+        self._loans: dict[int, _Loan] = {}  # by the copy's `id`
+        self._exposed: list[weakref.ref[Tensor]] = []  # their `data` was taken, whose writes have no version
+        self._deadlines: list[tuple[float, weakref.ref[Tensor], torch.device]] = []
         self._with_grad = torch.is_grad_enabled()
         self._early = Prefetcher(streams) if streams and not self._with_grad else None
 
@@ -39,29 +58,79 @@ class Copies:
         if entry is None or entry.version != version:
             entries = self._entries
             entry = entries[key] = _Entry(weakref.ref(tensor, lambda _: entries.pop(key, None)), version)
-        copy, copy_version = entry.copies.get(device, (None, None))
-        if copy is None or version_of(copy) != copy_version or _lacks_gradient(copy, tensor):
+        known = entry.copies.get(device)
+        copy = known.tensor() if known else None
+        if not known or copy is None or version_of(copy) != known.version or _lacks_gradient(copy, tensor):
             copy = self._copied(tensor, device)
-            entry.copies[device] = copy, version_of(copy)
+        entry.copies[device] = _Copy(weakref.ref(copy), version_of(copy), copy)
         return copy
 
-    def release(self, tensor: Tensor, device: torch.device) -> None:
-        if entry := self._entries.get(id(tensor)):
-            entry.copies.pop(device, None)
+    def lend(self, tensor: Tensor, device: torch.device) -> Tensor:
+        """A copy for the model's own code. While it lives, a write to either tensor reaches the other."""
+        copy = self.fetch(tensor, device)
+        versions = version_of(tensor), version_of(copy)
+        self._loans[id(copy)] = _Loan(weakref.ref(tensor), weakref.ref(copy), versions)
+        return copy
 
-    def forget(self, written: Tensor) -> None:
-        """Call after a write. Version counters miss some, and inference tensors have none."""
-        self._entries.pop(id(written), None)
-        if written.is_inference():
-            for key, entry in list(self._entries.items()):
-                source = entry.source()
-                if source is not None and entry.version is None and _may_overlap(source, written):
-                    self._entries.pop(key, None)
+    def release(self, tensor: Tensor, device: torch.device, after: float = -1) -> None:
+        """Stop holding a copy: now, or once the step has passed the plan's op number `after`."""
+        if after < 0:
+            if (entry := self._entries.get(id(tensor))) and (known := entry.copies.get(device)):
+                known.held = None
+        elif after < math.inf:
+            self._deadlines.append((after, weakref.ref(tensor), device))
+
+    def reach(self, op: int) -> None:
+        """Call before the plan's op of that number."""
+        if self._deadlines:
+            for after, source, device in self._deadlines:
+                if after < op and (tensor := source()) is not None:
+                    self.release(tensor, device)
+            self._deadlines = [deadline for deadline in self._deadlines if deadline[0] >= op]
+
+    def expose(self, tensor: Tensor) -> None:
+        """Call when the model takes a tensor's `data`."""
+        self._exposed.append(weakref.ref(tensor))
+
+    def before_host_write(self) -> None:
+        if self._early:
+            self._early.wait()
+
+    def after_writes(self, written: Sequence[Tensor]) -> None:
+        """Drop stale copies, and bring loans up to date. `written` may be empty if versions show the writes."""
+        stale = {id(tensor) for tensor in written}
+        for tensor in written:
+            unversioned = self._exposed
+            if tensor.is_inference():
+                unversioned = [it.source for it in list(self._entries.values()) if it.version is None]
+            sources = (reference() for reference in unversioned)
+            stale.update(id(it) for it in sources if it is not None and _may_overlap(it, tensor))
+        for key in stale:
+            self._entries.pop(key, None)
+        for key, loan in list(self._loans.items()):
+            if not self._settle(loan, stale):
+                del self._loans[key]
 
     def clear(self) -> None:
         self._entries.clear()
         if self._early:
             self._early.close()
+
+    def _settle(self, loan: _Loan, stale: set[int]) -> bool:
+        """Returns whether both of its tensors are still alive."""
+        if (source := loan.source()) is None:
+            return False
+        if is_stale := id(source) in stale or version_of(source) != loan.versions[0]:
+            self._entries.pop(id(source), None)  # that may be all that holds the copy
+        if (copy := loan.copy()) is None:
+            return False
+        if version_of(copy) != loan.versions[1]:
+            write_back(source, copy)
+            self._entries.pop(id(source), None)
+        elif is_stale:
+            write_back(copy, source)
+        loan.versions = version_of(source), version_of(copy)
+        return True
 
     def _copied(self, tensor: Tensor, device: torch.device) -> Tensor:
         if self._early and not torch.is_grad_enabled():
@@ -71,19 +140,20 @@ class Copies:
         if torch.is_inference_mode_enabled():
             with torch.inference_mode(False), torch.no_grad():  # so that the copy has a version counter
                 return tensor.to(device)
-        if self._with_grad and not torch.is_grad_enabled() and torch._C._is_fwd_grad_enabled():
+        if self._with_grad and not torch.is_grad_enabled() and not is_in_custom_function():
             with torch.enable_grad():  # a reader after this `no_grad` block may need the gradient
                 return tensor.to(device)
         return tensor.to(device)
 
 
-def version_of(tensor: Tensor) -> int | None:
-    """A number that rises with each write. An inference tensor has none."""
-    return None if tensor.is_inference() else tensor._version
+def write_back(target: Tensor, written: Tensor) -> None:
+    """Repeat a write on the tensor's twin. One to a leaf that has a gradient was made with gradients off."""
+    with torch.set_grad_enabled(torch.is_grad_enabled() and not (target.is_leaf and target.requires_grad)):
+        target.copy_(written)
 
 
 def _lacks_gradient(copy: Tensor, source: Tensor) -> bool:
-    return source.requires_grad and not copy.requires_grad and torch.is_grad_enabled()
+    return source.requires_grad != copy.requires_grad and torch.is_grad_enabled()
 
 
 def _may_overlap(one: Tensor, other: Tensor) -> bool:

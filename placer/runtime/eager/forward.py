@@ -1,35 +1,51 @@
-"""What stands in for the `forward` of a placed module."""
+"""What stands in for the methods of a placed module."""
 
 import inspect
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from placer.errors import InputError, PlacerWarning
 from placer.graph.torch_import.names import SCOPE
+from placer.runtime.autocast import SharedAutocast
 from placer.runtime.eager import ambient
 from placer.runtime.eager.aligning import Aligning
-from placer.runtime.eager.boundary import Visit, mapped, undeferred
+from placer.runtime.eager.boundary import mapped, tensors_within, undeferred
 from placer.runtime.eager.calls import Args, Kwargs
 from placer.runtime.eager.inputs import SIZES, first_device, is_decoding
-from placer.runtime.eager.router import RUNNING, Router
+from placer.runtime.eager.regions import follow_checkpoint
+from placer.runtime.eager.router import Router, running_router
 from placer.runtime.eager.scopes import Scope
 from placer.runtime.eager.streams import Stream
+from placer.runtime.eager.visit import Visit, needs_originals
+from placer.runtime.loss_scaling import guard_loss_scaling
+from placer.torch_compat import (
+    CALL_WITH_HOOKS,
+    has_forward_hooks,
+    innermost_function_mode,
+    is_in_custom_function,
+)
 
 
 class Routing(NamedTuple):
     """What a placed module holds, for each phase: one, or generation's prompt and decode step."""
 
-    scopes: tuple[Scope | None, ...]  # None where the module does not run, or its caller is whole
+    scopes: tuple[Scope | None, ...]  # None for a container that has no `forward`
     streams: Sequence[Sequence[Stream]] = ()  # only in a module that users or `generate` call
     prompt_tokens: int = 0
+    devices: tuple[torch.device, ...] = ()
 
 
 class Placed:
-    """A module's method, run as the module's scope says. With no scope, it only passes the call on.
+    """A module's `forward`, run as the module's scope says. With no scope, it only passes the call on.
 
     Hooks would not do: a direct call of `forward`, as peft makes, skips them, and so does Ctrl-C.
+    Pickled models may name this class and `Routing`.
     """
 
     def __init__(self, module: nn.Module, method: str) -> None:
@@ -43,13 +59,16 @@ class Placed:
             return function(*args, **kwargs)
         if torch.compiler.is_compiling():
             return _traced(self.module, routing.scopes[0], function, args, kwargs)
-        router = RUNNING.router
+        router = running_router()
         if router is None:
-            return _outermost(self.module, routing, function, args, kwargs)
+            return _outermost(self, routing, args, kwargs)
         scope = routing.scopes[-router.phase]  # a model that another calls may have fewer phases
-        if scope is None or (scope.device is not None and scope.device == router.whole_on):
+        if scope is None or scope.is_idle:
             return function(*args, **kwargs)
-        return _enter(router, self.module, scope, function, args, kwargs, router.whole_on)
+        is_at_home = scope.device is not None and scope.device == router.whole_on
+        if is_at_home and (router.scope is None or scope.is_inner):
+            return function(*args, **kwargs)
+        return _enter(router, self, scope, args, kwargs, None if router.scope else router.whole_on)
 
     def original(self) -> Callable[..., Any]:
         if self.replaced is not None:
@@ -67,44 +86,109 @@ class Placed:
         return self.method
 
 
-def _outermost(
-    module: nn.Module, routing: Routing, function: Callable[..., Any], args: Args, kwargs: Kwargs
-) -> Any:
+class Entrance(Placed):
+    """Another way into a placed module, such as `generate` or `decode`, of which the plan knows nothing.
+
+    Its own torch calls find their operands, and each module that it calls runs a step of its own.
+    """
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        function = self.original()
+        routing: Routing | None = self.module.__dict__.get(SCOPE)
+        if routing is None or torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        if self.method == CALL_WITH_HOOKS and not has_forward_hooks(self.module):
+            return function(*args, **kwargs)
+        if running_router() or isinstance(innermost_function_mode(), Aligning):
+            return function(*args, **kwargs)
+        found = [tensor.device for tensor in tensors_within((args, kwargs))]
+        if len({*routing.devices, *(found or [torch.get_default_device()])}) == 1:
+            return function(*args, **kwargs)
+        with Aligning(None):
+            output = function(*args, **kwargs)
+        return mapped(output, partial(_returned, device=found[0])) if found else output
+
+
+def _returned(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor if isinstance(tensor, nn.Parameter) else tensor.to(device)
+
+
+def _outermost(placed: Placed, routing: Routing, args: Args, kwargs: Kwargs) -> Any:
+    module = placed.module
     phase = int(len(routing.scopes) > 1 and is_decoding(args, kwargs, routing.prompt_tokens))
-    if routing.scopes[phase] is None:
+    if len(routing.scopes) > 1 and getattr(routing.scopes[phase], "is_idle", True):
         phase = 1 - phase
     scope = routing.scopes[phase]
     assert scope is not None
     if sizes := vars(module).get(SIZES):
         sizes.check(args, kwargs)
-    router = Router(scope.devices, phase, routing.streams[phase] if routing.streams else ())
-    with router.step():
-        caller = first_device(args, kwargs)
-        if dtypes := ambient.shared_autocast(scope.devices):
-            with ambient.autocasting(dtypes):
-                return _enter(router, module, scope, function, args, kwargs, caller)
-        return _enter(router, module, scope, function, args, kwargs, caller)
+    streams = routing.streams[phase] if routing.streams else ()
+    if torch.is_grad_enabled() and any(it.slot and it.slot.tensor.requires_grad for it in streams):
+        warnings.warn(
+            "The plan is for inference, and gradients are on. Autograd keeps activations for which the plan has "
+            "no room, and no weight is fetched early. Use torch.no_grad(), or plan with training=True.",
+            PlacerWarning,
+            stacklevel=6,  # the caller of the model
+        )
+    caller = first_device(args, kwargs)
+    autocast = SharedAutocast(device.type for device in (*scope.devices, *filter(None, [caller])))
+    router = Router(scope.devices, phase, autocast, streams)
+    with _unaligned(), _repeatable(scope.devices, args, kwargs), router.step():
+        guard_loss_scaling(module, scope.devices, caller)
+        if isinstance(module, nn.Embedding) and not hasattr(module, SIZES):
+            caller = module.weight.device  # wrappers such as peft's join its result to weights of their own
+        return _enter(router, placed, scope, args, kwargs, caller)
+
+
+@contextmanager
+def _unaligned() -> Iterator[None]:
+    """Leave an entrance's mode for a step, so that whole modules run at full speed."""
+    mode: Any = innermost_function_mode()
+    if not isinstance(mode, Aligning):
+        yield
+        return
+    mode.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+    try:
+        yield
+    finally:
+        mode.__enter__()  # type: ignore[no-untyped-call]
+
+
+@contextmanager
+def _repeatable(devices: Sequence[torch.device], args: Args, kwargs: Kwargs) -> Iterator[None]:
+    """A checkpoint around the whole step restores the random state of its arguments' devices alone."""
+    if torch.is_grad_enabled():
+        follow_checkpoint(lambda: partial(ambient.replaying, ambient.random_states(devices)))
+    if not is_in_custom_function() or torch.is_inference_mode_enabled():
+        yield
+        return
+    before = ambient.random_states({*devices} - {it.device for it in tensors_within((args, kwargs))})
+    yield
+    for device, state in ambient.random_states(before).items():
+        if not torch.equal(state, before[device]):
+            raise InputError(
+                f"The model draws random numbers on {device} inside a reentrant checkpoint or a custom autograd "
+                "function, which would draw others when it recomputes. Use checkpoint(..., use_reentrant=False)."
+            )
 
 
 def _enter(
-    router: Router,
-    module: nn.Module,
-    scope: Scope,
-    function: Callable[..., Any],
-    args: Args,
-    kwargs: Kwargs,
-    caller: torch.device | None,
+    router: Router, placed: Placed, scope: Scope, args: Args, kwargs: Kwargs, caller: torch.device | None
 ) -> Any:
     """`caller` is where the outputs have to go, unless the code that gets them is routed."""
     outer_scope, outer_device = router.scope, router.whole_on
     try:
         router.switch(None, None)
-        if outer_scope is not None:
-            router.regions.notice(outer_scope)
-        if scope.device is None:
-            output = _routed(router, scope, function, args, kwargs)
+        if outer_scope is None:
+            router.autocast.follow()
         else:
-            output = _whole(router, module, scope, scope.device, function, args, kwargs)
+            router.notice(outer_scope, tensors_within((args, kwargs)) if router.regions else ())
+        if scope.device is None:
+            output = _routed(router, scope, placed.original(), args, kwargs)
+        else:
+            output = _whole(router, placed, scope, scope.device, args, kwargs)
+        if router.regions and is_in_custom_function():
+            router.regions.watch(tensors_within(output), ())
         if caller is None:
             return output
         return mapped(output, lambda tensor: router.copies.fetch(undeferred(tensor), caller))
@@ -114,35 +198,48 @@ def _enter(
 
 def _routed(router: Router, scope: Scope, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     router.switch(scope, scope.device)
-    output = router.regions.enclosing(function, args, kwargs)
+    output = function(*args, **kwargs)
     router.switch(None, None)
-    router.regions.settle()
+    if router.regions:
+        router.regions.settle(tensors_within(output))
     return output
 
 
 def _whole(
-    router: Router,
-    module: nn.Module,
-    scope: Scope,
-    device: torch.device,
-    function: Callable[..., Any],
-    args: Args,
-    kwargs: Kwargs,
+    router: Router, placed: Placed, scope: Scope, device: torch.device, args: Args, kwargs: Kwargs
 ) -> Any:
     """A module that may get tensors in other ways than as arguments is watched until it shows no need."""
-    visit = Visit(scope, device, router.copies)
-    args, kwargs = visit.arrive(args, kwargs)
-    training = module.training
+    function, progress, copies = placed.original(), router.progress, router.copies
+    if run := progress.next_run(scope):
+        copies.reach(run.first)
+    if device.type == "cpu":
+        copies.before_host_write()
+    visit = Visit(scope, device, copies)
+    # Hooks may have been added since the plan was made, and the model's autocast blocks may name another type.
+    is_watched = placed.method != "forward" or device.type in router.autocast.added
+    if needs_originals(scope, device, args, kwargs):
+        is_watched = True
+    else:
+        args, kwargs = visit.arrive(args, kwargs)
+    training = placed.module.training
     doubtful = scope.suspect or training != scope.training or len(visit.expected) < scope.arguments
-    with ambient.made_current(device):
-        if doubtful and not scope.self_sufficient.get(training):
+    with ambient.made_current(device), router.autocast.for_every_type():
+        if is_watched:
+            output = _routed(router, scope, function, args, kwargs)
+        elif doubtful and not scope.self_sufficient.get(training):
             interventions = router.interventions
             output = _routed(router, scope, function, args, kwargs)
             scope.self_sufficient.setdefault(training, router.interventions == interventions)
         else:
             router.whole_on = device
             output = function(*args, **kwargs)
-    visit.leave()
+    results = tensors_within(output)
+    output = visit.leave(output)
+    for source in visit.sources:
+        copies.release(source, device, after=progress.needed_until(source, run) if run else -1)
+    if run:
+        given = {id(tensor) for tensor in visit.expected}
+        progress.note_results((it for it in results if id(it) not in given), run.first, run.last)
     return output
 
 
@@ -150,7 +247,7 @@ def _traced(
     module: nn.Module, scope: Scope | None, function: Callable[..., Any], args: Args, kwargs: Kwargs
 ) -> Any:
     """Under `torch.compile`, the moves become part of the graph, and the compiler drops unused ones."""
-    if scope is None:
+    if scope is None or scope.is_idle:
         return function(*args, **kwargs)
     caller = first_device(args, kwargs) if hasattr(module, SIZES) else None
     device = scope.device

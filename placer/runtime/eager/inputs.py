@@ -13,7 +13,7 @@ from placer.errors import PlacerWarning
 from placer.graph.graph import DECODE, Graph
 from placer.graph.hf_import.generation import CACHE_NAMES
 from placer.graph.torch_import.tensors import named_tensors
-from placer.runtime.eager.boundary import mapped
+from placer.runtime.eager.boundary import tensors_within
 from placer.runtime.eager.calls import Args, Kwargs
 
 SIZES = "_placer_sizes"
@@ -37,17 +37,7 @@ def is_decoding(args: Args, kwargs: Kwargs, prompt_tokens: int) -> bool:
 
 def first_device(args: Args, kwargs: Kwargs) -> torch.device | None:
     """That of the first tensor among the inputs."""
-    found: list[Tensor] = []
-
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    for value in (*args, *kwargs.values()):
-        mapped(value, note)
-        if found:
-            return found[0].device
-    return None
+    return next((it.device for value in (*args, *kwargs.values()) for it in tensors_within(value)), None)
 
 
 @dataclass
@@ -76,9 +66,12 @@ class PlannedSizes:
                     return
 
 
-def planned_sizes(model: nn.Module, graph: Graph) -> PlannedSizes:
+def positional_names(model: nn.Module) -> tuple[str, ...]:
     parameters = inspect.signature(model.forward).parameters
-    positional = tuple(name for name, it in parameters.items() if it.kind <= it.POSITIONAL_OR_KEYWORD)
+    return tuple(name for name, it in parameters.items() if it.kind <= it.POSITIONAL_OR_KEYWORD)
+
+
+def planned_sizes(positional: tuple[str, ...], graph: Graph) -> PlannedSizes:
     shapes = dict(graph.input_shapes)
     steps = sum(phase.repeats for phase in graph.phases if phase.name == DECODE)
     if steps and "decoder_input_ids" in shapes:

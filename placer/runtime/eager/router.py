@@ -1,85 +1,129 @@
 """One step of a placed model: sends each torch call inside a split module to its device."""
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch._ops import OpOverload
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from placer.graph.torch_import.names import function_name
+from placer.runtime.autocast import Settings, SharedAutocast
 from placer.runtime.eager import ambient, calls
-from placer.runtime.eager.aligning import aligned_call
+from placer.runtime.eager.aligning import Aligning, aligned_call
 from placer.runtime.eager.boundary import Deferred, undeferred
 from placer.runtime.eager.calls import Args, Kwargs
-from placer.runtime.eager.copies import Copies, is_alias_of, version_of
+from placer.runtime.eager.copies import Copies, write_back
+from placer.runtime.eager.custom_backward import Resume
+from placer.runtime.eager.progress import Progress
 from placer.runtime.eager.regions import Regions
 from placer.runtime.eager.scopes import Route, Scope
+from placer.runtime.eager.streamed_gradients import saving_at_home
 from placer.runtime.eager.streams import Stream
+from placer.torch_compat import (
+    OpOverload,
+    backward_pass_id,
+    base_of,
+    innermost_function_mode,
+    is_alias_of,
+    is_in_custom_function,
+    is_in_transform,
+    saved_tensor_hooks,
+    version_of,
+)
 
 
 class _Running(threading.local):
     router: "Router | None" = None
 
 
-RUNNING = _Running()
+_RUNNING = _Running()
+
+
+def running_router() -> "Router | None":
+    """That of this thread's step. A backward pass that failed may have left one behind, which does not count."""
+    router = _RUNNING.router
+    return router if router is not None and router.backward_pass == backward_pass_id() else None
 
 
 class Router(TorchFunctionMode):
     """The mode is on torch's stack only while `scope` is set, so whole modules run at full speed."""
 
-    def __init__(self, devices: tuple[torch.device, ...], phase: int, streams: Sequence[Stream] = ()) -> None:
+    def __init__(
+        self,
+        devices: tuple[torch.device, ...],
+        phase: int,
+        autocast: SharedAutocast,
+        streams: Sequence[Stream] = (),
+    ) -> None:
         super().__init__()
-        self.devices, self.phase = devices, phase
+        self.devices, self.phase, self.autocast = devices, phase, autocast
         self.scope: Scope | None = None  # the module whose calls are being routed
         self.whole_on: torch.device | None = None  # the device of the whole module that is running
         self.interventions = 0  # calls that would have failed or run elsewhere without the router
+        self.backward_pass = backward_pass_id()
+        self.progress = Progress()
         self.copies = Copies(streams)
-        self.regions = Regions(self._bookmark)
-        self._occurrences: dict[tuple[str, str], int] = {}
+        self.regions: Regions | None = None  # only with gradients on
+        self._start_regions()
         self._is_pushed = False
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        outer, RUNNING.router = RUNNING.router, self
+        outer, _RUNNING.router = _RUNNING.router, self
         try:
             yield
         finally:
-            RUNNING.router = outer
+            _RUNNING.router = outer
             self.switch(None, None)
+            self.autocast.close()
             self.copies.clear()
-            self.regions.close()
+            self.regions = None
 
     def switch(self, scope: Scope | None, whole_on: torch.device | None) -> None:
         self.scope, self.whole_on = scope, whole_on
         if scope is not None and not self._is_pushed:
-            torch._C._push_on_torch_function_stack(self)
+            self.__enter__()  # type: ignore[no-untyped-call]
             self._is_pushed = True
-        elif scope is None and self._is_pushed:
-            depth = torch._C._len_torch_function_stack()
-            # Under a mode that the model has entered itself, the router stays and lets calls through.
-            if depth and torch._C._get_function_stack_at(depth - 1) is self:
-                torch._C._pop_torch_function_stack()
-                self._is_pushed = False
+        # Under a mode that the model has entered itself, the router stays and lets calls through.
+        elif scope is None and self._is_pushed and innermost_function_mode() is self:
+            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+            self._is_pushed = False
+
+    def notice(self, scope: Scope, operands: Iterable[Tensor]) -> None:
+        """Call before each torch call in `scope`, and before each module that it calls."""
+        if self.regions is None:
+            self._start_regions()
+        if self.regions:
+            self.regions.notice(partial(self._bookmark, scope), operands)
+        self.autocast.follow()
+
+    def _start_regions(self) -> None:
+        if torch.is_grad_enabled():
+            self.regions = Regions(partial(Aligning, None))
 
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return aligned_call(func, args, kwargs, None)
         name, scope = function_name(func), self.scope
-        if scope is None or name in calls.UNROUTED:
+        if scope is None or _RUNNING.router is not self:
             return func(*args, **kwargs)
-        self.regions.notice(scope)
+        self.notice(scope, calls.tensors_in((*args, *kwargs.values())) if self.regions else ())
+        if name in calls.UNROUTED:
+            if name == "data":
+                self.copies.expose(args[0])
+            return func(*args, **kwargs)
         if Deferred in types and scope.device is None:
             args = calls.replaced(args, undeferred)
             kwargs = {key: calls.replaced(value, undeferred) for key, value in kwargs.items()}
-        result = self._call(scope, name, func, args, kwargs)
-        self.regions.watch(result)
-        return result
+        with self.autocast.for_every_type():
+            result = self._call(scope, name, func, args, kwargs)
+        return self.regions.watch(result, args) if self.regions and is_in_custom_function() else result
 
     def _call(self, scope: Scope, name: str, func: Any, args: Args, kwargs: Kwargs) -> Any:
         written: list[Tensor] = []
@@ -92,7 +136,8 @@ class Router(TorchFunctionMode):
                 calls.operands_of(name, args, kwargs),
                 calls.written_by(name, func, args, kwargs),
             )
-        route = self._next_route(scope, name, operands)
+        if (route := self.progress.next_route(scope, name, operands)) is not None:
+            self.copies.reach(route.op)
         found = {tensor.device for tensor in operands}
         if written and (route is None or all(tensor.device != route.device for tensor in written)):
             device = written[0].device
@@ -105,33 +150,23 @@ class Router(TorchFunctionMode):
         if not is_ordinary and calls.creates(name, kwargs):
             kwargs = self._creating(scope, route, name, kwargs, device, has_operands=bool(found))
         host = None if is_ordinary else calls.host_operand(name, args)
+        if written and device.type == "cpu":
+            self.copies.before_host_write()
         with ambient.made_current(device):
             if found <= {device} and (host is None or args[host].is_cpu):
                 result = func(*args, **kwargs)
             else:
-                result = self._call_on_copies(route, name, func, args, kwargs, device)
-        for tensor in written:
-            self.copies.forget(tensor)
+                result = self._call_on_copies(scope, route, name, func, args, kwargs, device)
+        if written:
+            self.copies.after_writes(written)
+        if route is not None:
+            self.progress.note_results(calls.tensors_in(result), route.op, route.op)
         if route is not None and found != {device}:
-            distinct = _distinct(operands)
+            distinct = calls.distinct(operands)
             for at in route.last_reads:
                 if at < len(distinct):
                     self.copies.release(distinct[at], device)
         return result
-
-    def _next_route(self, scope: Scope, name: str, operands: list[Tensor]) -> Route | None:
-        name = calls.MIRRORED.get(name, name)
-        if (routes := scope.routes.get(name)) is None:
-            return None
-        occurrence = self._occurrences.get((scope.path, name), 0)
-        route = routes.get(occurrence)
-        # Libraries inspect a real mask, and not a fake one. Such a call must not take the next op's number.
-        if route and operands and not any(map(Tensor.is_floating_point, operands)):
-            ranks = sorted(tensor.dim() for tensor in _distinct(operands))
-            if ranks != sorted(map(len, route.shapes)):
-                return None
-        self._occurrences[scope.path, name] = occurrence + 1
-        return route
 
     def _creating(
         self,
@@ -159,7 +194,14 @@ class Router(TorchFunctionMode):
         return {**kwargs, "device": device}
 
     def _call_on_copies(
-        self, route: Route | None, name: str, func: Any, args: Args, kwargs: Kwargs, device: torch.device
+        self,
+        scope: Scope,
+        route: Route | None,
+        name: str,
+        func: Any,
+        args: Args,
+        kwargs: Kwargs,
+        device: torch.device,
     ) -> Any:
         self.interventions += 1
         moved: dict[int, tuple[Tensor, Tensor, int | None]] = {}
@@ -171,13 +213,13 @@ class Router(TorchFunctionMode):
             return copy
 
         moved_args, moved_kwargs = calls.on_device(name, args, kwargs, device, fetch)
-        result = func(*moved_args, **moved_kwargs)
+        with _saving(scope, [(source, copy) for source, copy, _ in moved.values()]):
+            result = func(*moved_args, **moved_kwargs)
         written = {id(tensor) for tensor in calls.written_by(name, func, args, kwargs)}
         for key, (source, copy, version) in moved.items():
             if key in written or version_of(copy) != version:
-                with torch.set_grad_enabled(torch.is_grad_enabled() and not source.is_leaf):
-                    source.copy_(copy)
-                self.copies.forget(source)
+                write_back(source, copy)
+                self.copies.after_writes([source])
         if route is not None and len(moved) == 1 and not written:
             ((source, copy, _),) = moved.values()
             # This is not the call that was recorded, and a view of the copy would lose later writes.
@@ -185,43 +227,75 @@ class Router(TorchFunctionMode):
                 return func(*args, **kwargs)
         return result
 
-    def _bookmark(self, function: Callable[..., Any], scope: Scope) -> "Resumed":
-        return Resumed(
-            function,
-            scope,
-            self.phase,
-            dict(self._occurrences),
-            ambient.shared_autocast(self.devices),
-            ambient.random_states(self.devices),
+    def _bookmark(self, scope: Scope) -> Resume:
+        states = ambient.random_states(self.devices)
+        point = _Point(
+            scope, self.phase, self.progress.copy(), self.autocast.types, self.autocast.shared, states
         )
+        return partial(_resumed, point)
 
 
 @dataclass(frozen=True)
-class Resumed:
-    """A checkpoint's function. Its second run, in the backward pass, has to repeat the first exactly."""
+class _Point:
+    """Where a step was when a checkpoint or a custom function began."""
 
-    function: Callable[..., Any]
     scope: Scope
     phase: int
-    occurrences: dict[tuple[str, str], int]
-    autocast: dict[str, torch.dtype]
-    random_states: dict[torch.device, Tensor]  # torch keeps only those of the arguments' devices
-
-    def __call__(self, *args: Any) -> Any:
-        router = Router(self.scope.devices, self.phase)
-        router._occurrences = dict(self.occurrences)
-        with ambient.replaying(self.random_states), ambient.autocasting(self.autocast), router.step():
-            router.switch(self.scope, self.scope.device)
-            return router.regions.enclosing(self.function, args, {})
+    progress: Progress
+    device_types: Sequence[str]
+    autocast: Settings | None
+    random_states: Mapping[torch.device, Tensor]  # torch keeps only those of the arguments' devices
 
 
-def _distinct(tensors: list[Tensor]) -> list[Tensor]:
-    return list({id(tensor): tensor for tensor in tensors}.values())
+class _Resumed(Router):
+    """In the backward pass. Calls only find their operands, until one with gradients on starts a recomputation."""
+
+    def __init__(self, point: _Point) -> None:
+        super().__init__(point.scope.devices, point.phase, SharedAutocast(point.device_types, point.autocast))
+        self.is_recomputing = False
+        self._point = point
+
+    def notice(self, scope: Scope, operands: Iterable[Tensor]) -> None:
+        if not self.is_recomputing and torch.is_grad_enabled():
+            self.is_recomputing, self.progress = True, self._point.progress.copy()
+            self.copies = Copies()
+            ambient.set_random_states(self._point.random_states)
+        if self.is_recomputing:
+            super().notice(scope, operands)
+
+    def _call(self, scope: Scope, name: str, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        if self.is_recomputing:
+            return super()._call(scope, name, func, args, kwargs)
+        return aligned_call(func, args, kwargs, None)
+
+
+@contextmanager
+def _resumed(point: _Point) -> Iterator[None]:
+    router, present = _Resumed(point), ambient.random_states(point.random_states)
+    try:
+        with router.step():
+            router.switch(point.scope, point.scope.device)
+            yield
+    finally:
+        if router.is_recomputing:
+            ambient.set_random_states(present)
+
+
+def _saving(scope: Scope, copies: Iterable[tuple[Tensor, Tensor]]) -> AbstractContextManager[None]:
+    """A plan for inference has no room for the copies of weights that autograd would save."""
+    if scope.training or not torch.is_grad_enabled() or saved_tensor_hooks() or is_in_transform():
+        return nullcontext()
+    weights = [
+        (source, copy)
+        for source, copy in copies
+        if isinstance(source, nn.Parameter) or isinstance(base_of(source), nn.Parameter)
+    ]
+    return saving_at_home(weights) if weights else nullcontext()
 
 
 def _is_view_of(result: object, tensor: Tensor) -> bool:
     return any(
-        out is tensor or out._base is tensor or is_alias_of(out, tensor)
+        out is tensor or base_of(out) is tensor or is_alias_of(out, tensor)
         for out in calls.tensors_in(result)
         if out.layout == torch.strided
     )

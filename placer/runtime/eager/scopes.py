@@ -1,8 +1,9 @@
 """Reads a plan as instructions for each module: run whole on one device, or route each call."""
 
+import math
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple, Self
@@ -16,6 +17,7 @@ from placer.graph.graph import Graph, Role, Stage
 from placer.graph.torch_import.names import LOSS
 from placer.runtime.eager.calls import HOST_OPERANDS, MIRRORED
 from placer.simulator.record import PlanRecord
+from placer.torch_compat import has_forward_hooks
 
 Signature = tuple[int, bool]
 """A tensor's rank, and whether it is floating-point: what other batch sizes and autocast leave the same."""
@@ -30,11 +32,40 @@ class Route(NamedTuple):
     is_view: bool
     shapes: tuple[tuple[int, ...], ...]  # of its distinct operands, when it was recorded
     last_reads: tuple[int, ...]  # the positions of the operands that its device does not read again
+    op: int = -1
+
+
+class Argument(NamedTuple):
+    """A tensor that a whole module reads from outside."""
+
+    shape: tuple[int, ...]
+    is_floating: bool
+    writer: int
+    needed_until: float  # the last op to read it on the module's device, or -1 if none does after this call
+
+
+class Run(NamedTuple):
+    """A whole module's ops, between those of others: one call, or several in a row."""
+
+    first: int
+    last: int
+    arguments: tuple[Argument, ...]
+
+
+class ModuleKind(NamedTuple):
+    """What the scopes have to know of a module."""
+
+    is_called: bool  # not a mere container
+    is_torchs: bool
+    has_hooks: bool
 
 
 @dataclass(eq=False)
 class Scope:
-    """How a module's calls run. Copies of the module share it."""
+    """How a module's calls run. Copies of the module share it.
+
+    Models that release 0.1.0 pickled hold these and their routes, so a new field needs a plain default.
+    """
 
     path: str  # the module that the names of its ops start with
     devices: tuple[torch.device, ...]  # all of the plan's
@@ -45,6 +76,10 @@ class Scope:
     signatures: frozenset[Signature] = frozenset()  # of the tensors that it reads from outside
     arguments: int = 0  # how many of them one call reads
     writes_arguments: bool = False
+    takes_data: bool = False  # it uses `tensor.data`, whose writes no version shows
+    runs: tuple[Run, ...] = ()
+    is_inner: bool = False  # the module around it is whole too
+    is_idle: bool = False  # it has no op in the plan
     suspect: bool = False  # it makes tensors, or reads some that stay on the CPU
     self_sufficient: dict[bool, bool] = field(default_factory=dict)  # as found out, by training mode
 
@@ -52,24 +87,39 @@ class Scope:
         return self
 
 
+def module_kinds(model: nn.Module) -> dict[str, ModuleKind]:
+    return {
+        path: ModuleKind(
+            is_called=type(module).forward is not nn.Module.forward or not path,
+            is_torchs=type(module).__module__.startswith("torch."),
+            has_hooks=has_forward_hooks(module),
+        )
+        for path, module in model.named_modules()
+    }
+
+
 def make_scopes(
-    model: nn.Module, record: PlanRecord, devices: Sequence[torch.device], held: set[str], phase: int = 0
+    modules: Mapping[str, ModuleKind],
+    record: PlanRecord,
+    devices: Sequence[torch.device],
+    held: Set[str],
+    phase: int = 0,
 ) -> dict[str, Scope]:
-    """A scope for each module that needs one in the phase, by path. `held` names the movable tensors."""
-    return dict(_Reading(model, record, devices, held, phase).scopes("", "", inside_whole=False))
+    """A scope in the phase for each module that can be called, by path. `held` names the movable tensors."""
+    return dict(_Reading(modules, record, devices, held, phase).scopes("", "", inside_whole=False))
 
 
 class _Reading:
     def __init__(
         self,
-        model: nn.Module,
+        modules: Mapping[str, ModuleKind],
         record: PlanRecord,
         devices: Sequence[torch.device],
-        held: set[str],
+        held: Set[str],
         phase: int,
     ) -> None:
         graph = self.graph = record.graph
-        self.modules = dict(model.named_modules())
+        self.modules = modules
         self.op_device = [devices[index] for index in record.op_devices.tolist()]
         homes = [devices[index] for index in record.weight_devices.tolist()]
         self.devices = tuple(dict.fromkeys(self.op_device + homes))
@@ -86,12 +136,14 @@ class _Reading:
         self.base = graph.tensors.base.tolist()
         writes = graph.ops.writes
         self.writer = dict(zip(writes.values.tolist(), writes.rows.tolist(), strict=True))
-        self.last_reader = {
+        self.last_reader: dict[tuple[int, torch.device], float] = {
             (tensor, self.op_device[op]): op for op, reads in self.reads.items() for tensor in reads
         }
         for reader in [op for tensor in graph.inputs.values() for op in graph.readers[tensor].tolist()][:1]:
             # The outputs are read once more, on their way to the caller.
-            self.last_reader |= {(tensor, self.op_device[reader]): -1 for tensor in graph.outputs.tolist()}
+            self.last_reader |= {
+                (tensor, self.op_device[reader]): math.inf for tensor in graph.outputs.tolist()
+            }
         self.own: defaultdict[str, list[int]] = defaultdict(list)
         self.below: defaultdict[str, list[int]] = defaultdict(list)
         for op in self.reads:
@@ -107,40 +159,33 @@ class _Reading:
         for path in filter(None, self.modules):
             self.children[path.rpartition(".")[0]].append(path)
         # FX names all ops after the root, but for those in torch's own layers.
-        self.is_flat = all(
-            type(self.modules[path]).__module__.startswith("torch.") for path in self.own if path
-        ) and bool(self.own.get(""))
+        self.is_flat = all(modules[path].is_torchs for path in self.own if path in modules and path) and bool(
+            self.own.get("")
+        )
 
     def scopes(self, path: str, namer: str, *, inside_whole: bool) -> Iterator[tuple[str, Scope]]:
         """`namer` is the nearest module above that has ops of its own."""
-        if path and not self.below[path]:
-            return
         namer = path if self.own[path] else namer
         device = self._whole_device(path)
         if device is not None and not inside_whole and self.is_flat and path != namer and path:
             device = None
-        is_called = type(self.modules[path]).forward is not nn.Module.forward or not path
-        if is_called or self.own[path]:
-            yield path, self._split(namer) if device is None else self._whole(path, device)
+        if not self.modules[path].is_called and not self.own[path]:
+            pass
+        elif path and not self.below[path]:
+            yield path, Scope(path, self.devices, {}, training=self.graph.training, is_idle=True)
+        elif device is None:
+            yield path, self._split(namer)
+        else:
+            yield path, self._whole(path, device, is_inner=inside_whole)
+        is_whole = device is not None if self.modules[path].is_called else inside_whole
         for child in self.children[path]:
-            if device is None or self._may_be_called_alone(child, path):
-                yield from self.scopes(child, namer, inside_whole=device is not None)
+            yield from self.scopes(child, namer, inside_whole=is_whole)
 
     def _whole_device(self, path: str) -> torch.device | None:
         ops = self.below[path]
         used = {self.op_device[op] for op in ops} | self.stored[path]
         used |= {self.home[tensor] for op in ops for tensor in self.reads[op] if tensor in self.home}
         return used.pop() if len(used) == 1 else None
-
-    def _may_be_called_alone(self, child: str, parent: str) -> bool:
-        """Whether code outside a whole module may call this part of it, as `generate` calls an encoder."""
-        if len(self.devices) == 1:
-            is_model = any(hasattr(part, "main_input_name") for part in self.modules[child].modules())
-            return is_model or (not parent and bool(self.children[child]))
-        if not self.own[parent]:
-            return True
-        own, inner = set(self.own[parent]), set(self.below[child])
-        return any(own.isdisjoint(run) and not inner.isdisjoint(run) for run in _runs(self.below[parent]))
 
     def _split(self, path: str) -> Scope:
         routes: dict[str, dict[int, Route]] = {}
@@ -155,7 +200,8 @@ class _Reading:
             else:
                 routes.setdefault(call[1], {})[int(call[2] or 0)] = route
         used = {self.op_device[op] for op in self.own[path]}
-        return Scope(path, self.devices, routes, own_device=used.pop() if len(used) == 1 else None)
+        own_device = used.pop() if len(used) == 1 else None
+        return Scope(path, self.devices, routes, own_device=own_device, training=self.graph.training)
 
     def _route(self, op: int) -> Route:
         reads, device = self.reads[op], self.op_device[op]
@@ -164,6 +210,7 @@ class _Reading:
             is_view=self._is_view(op),
             shapes=tuple(tuple(self.graph.tensors.shapes[tensor].tolist()) for tensor in reads),
             last_reads=tuple(at for at, tensor in enumerate(reads) if self.last_reader[tensor, device] == op),
+            op=op,
         )
 
     def _is_view(self, op: int) -> bool:
@@ -172,19 +219,32 @@ class _Reading:
     def _aliases(self, op: int) -> bool:
         return any(self.base[tensor] != tensor for tensor in self.graph.ops.writes[op].tolist())
 
-    def _whole(self, path: str, device: torch.device) -> Scope:
+    def _run(self, ops: Sequence[int], device: torch.device) -> Run:
+        graph, first, last = self.graph, ops[0], ops[-1]
+        reads = [
+            (tensor, graph.ops.names[op].partition("#")[0])
+            for op in ops
+            for tensor in self.reads[op]
+            if tensor not in self.home and self.writer.get(tensor, -1) < first
+        ]
+        # An op that reads a tensor again may belong to the next of several calls.
+        repeated = {tensor for (tensor, _), count in Counter(reads).items() if count > 1}
+        arguments = (
+            Argument(
+                shape=tuple(graph.tensors.shapes[tensor].tolist()),
+                is_floating=graph.tensors.dtypes[tensor].startswith(("float", "bfloat")),
+                writer=self.writer.get(tensor, -1),
+                needed_until=until if until > last or tensor in repeated else -1,
+            )
+            for tensor in dict.fromkeys(tensor for tensor, _ in reads)
+            for until in [self.last_reader[tensor, device]]
+        )
+        return Run(first, last, tuple(arguments))
+
+    def _whole(self, path: str, device: torch.device, *, is_inner: bool) -> Scope:
         graph, ops = self.graph, self.below[path]
         inside = set(ops)
-        outside = [
-            {
-                tensor
-                for op in run
-                for tensor in self.reads[op]
-                if tensor not in self.home and self.writer.get(tensor) not in inside
-            }
-            for run in _runs(ops)
-        ]
-        floating = ("float", "bfloat")
+        runs = tuple(self._run(run, device) for run in _runs(ops))
         makes_tensors = any(
             not self.reads[op] or graph.ops.kinds[op] in HOST_OPERANDS or self.unmoved & set(self.reads[op])
             for op in ops
@@ -196,18 +256,17 @@ class _Reading:
             device=device,
             own_device=device,
             training=graph.training,
-            signatures=frozenset(
-                (len(graph.tensors.shapes[tensor]), graph.tensors.dtypes[tensor].startswith(floating))
-                for tensors in outside
-                for tensor in tensors
-            ),
-            arguments=min(map(len, outside), default=0),
+            signatures=frozenset((len(it.shape), it.is_floating) for run in runs for it in run.arguments),
+            arguments=min((sum(it.writer not in inside for it in run.arguments) for run in runs), default=0),
             writes_arguments=any(
                 self.writer.get(self.base[tensor]) not in inside and self.base[tensor] not in self.kept
                 for op in ops
                 if graph.op_bytes_moved[op]
                 for tensor in graph.ops.writes[op].tolist()
             ),
+            takes_data=any(graph.ops.kinds[op] == "data" for op in ops),
+            runs=runs,
+            is_inner=is_inner,
             suspect=makes_tensors and device.type != "cpu",
         )
 

@@ -1,6 +1,6 @@
 """Decides how early each streamed weight, which lives on a CPU and is read on an accelerator, may cross."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,21 +9,27 @@ from torch import nn
 
 from placer.graph.graph import Floats, Stage
 from placer.runtime.checks import free_bytes
-from placer.runtime.held import Slot
+from placer.runtime.held import Slot, slots_of
 from placer.simulator.record import PlanRecord
 
 AHEAD = 2
 """Copies run ahead by at most this many times the largest. More would not keep the link any busier."""
 
-_SPARE_HOST_BYTES = 2**31
+
+class PlannedStream(NamedTuple):
+    """One copy of a weight in one phase."""
+
+    names: tuple[str, ...]
+    device: torch.device
+    starts: tuple[int, ...]  # the phase's later copies that start when this one is needed
 
 
 class Stream(NamedTuple):
-    """One copy of a weight in one phase."""
+    """The same, in one module."""
 
-    slot: Slot
+    slot: Slot | None  # None for a weight outside the module
     device: torch.device
-    starts: tuple[int, ...]  # the phase's later copies that start when this one is needed
+    starts: tuple[int, ...]
 
 
 class _Read(NamedTuple):
@@ -33,12 +39,12 @@ class _Read(NamedTuple):
 
 
 def plan_streams(
-    record: PlanRecord, devices: Sequence[torch.device], slots: Mapping[str, Slot]
-) -> list[list[Stream]]:
+    record: PlanRecord, devices: Sequence[torch.device], parameters: Container[str]
+) -> list[list[PlannedStream]]:
     """For each phase. Call it once the weights are at their homes. Training holds its copies, so has none."""
     graph = record.graph
-    streams: list[list[Stream]] = [[] for _ in graph.phases]
-    if graph.training or not (reads := _first_reads(record, devices, slots)):
+    streams: list[list[PlannedStream]] = [[] for _ in graph.phases]
+    if graph.training or not (reads := _first_reads(record, devices, parameters)):
         return streams
     levels = _levels(record)
     peaks = levels.max(axis=1)
@@ -50,17 +56,14 @@ def plan_streams(
             room_bytes = min(room_bytes, free + int(held.sum()) - (planned.margin_bytes or 0))
         starts = _starts(found, levels[index], max(peaks[index], room_bytes))
         streams[phase] += [
-            Stream(
-                slots[graph.weights.names[read.weight][0]], devices[index], tuple(first + at for at in later)
-            )
+            PlannedStream(graph.weights.names[read.weight], devices[index], tuple(first + at for at in later))
             for read, later in zip(found, starts, strict=True)
         ]
-    _pin(streams, record)
     return streams
 
 
 def _first_reads(
-    record: PlanRecord, devices: Sequence[torch.device], slots: Mapping[str, Slot]
+    record: PlanRecord, devices: Sequence[torch.device], parameters: Container[str]
 ) -> dict[tuple[int, int], list[_Read]]:
     """By phase and device, in order. A view counts if it shows the whole weight, as a transpose does."""
     graph = record.graph
@@ -77,8 +80,7 @@ def _first_reads(
     reads: dict[tuple[int, int], dict[int, _Read]] = {}
     for op, base in zip(ops[crosses].tolist(), bases[crosses].tolist(), strict=True):
         read = _Read(op, int(weight_of[base]), int(tensors.size_bytes[base]))
-        slot = slots.get(graph.weights.names[read.weight][0])
-        if slot and type(slot.tensor) is nn.Parameter:
+        if graph.weights.names[read.weight][0] in parameters:
             reads.setdefault((int(graph.ops.phase[op]), int(record.op_devices[op])), {}).setdefault(
                 base, read
             )
@@ -120,21 +122,10 @@ def _starts(reads: Sequence[_Read], levels: Floats, most_bytes: float) -> list[l
     return starts
 
 
-def _pin(streams: Sequence[Sequence[Stream]], record: PlanRecord) -> None:
-    """Only a copy from pinned memory runs beside the host. torch rounds such blocks up to a power of two."""
-    peaks = zip(record.machine.devices, record.peak_bytes, strict=True)
-    slack_bytes = sum(
-        device.usable_bytes + device.reserved_bytes - peak for device, peak in peaks if device.is_cpu
-    )
-    for weight in (
-        stream.slot.tensor for phase in streams for stream in phase if stream.device.type == "cuda"
-    ):
-        block_bytes = 1 << (weight.nbytes - 1).bit_length()
-        is_free = block_bytes + _SPARE_HOST_BYTES <= (free_bytes(weight.device) or 0)
-        if is_free and block_bytes - weight.nbytes <= slack_bytes and not weight.is_pinned():
-            try:
-                with torch.inference_mode(False):
-                    weight.data = weight.data.pin_memory()
-            except RuntimeError:  # the system limits locked memory
-                return
-            slack_bytes -= block_bytes - weight.nbytes
+def bound(streams: Sequence[PlannedStream], module: nn.Module, path: str) -> list[Stream]:
+    """The streams with the weights that the module at `path` holds now."""
+    slots = {f"{path}.{name}".removeprefix("."): slot for name, slot in slots_of(module).items()}
+    return [
+        Stream(next((slots[name] for name in it.names if name in slots), None), it.device, it.starts)
+        for it in streams
+    ]

@@ -1,0 +1,61 @@
+"""What transformers, peft and accelerate have to be told about a placed model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from placer.runtime.eager.forward import Placed
+
+DEVICE_MAP = "hf_device_map"
+_COMPILE_WAS = "_placer_disable_compile"
+
+
+def announce(model: nn.Module, homes: Mapping[str, torch.device], devices: tuple[torch.device, ...]) -> None:
+    """A device map makes the Trainer and accelerate leave the model where it is, and keeps DataParallel away.
+
+    They do so for a map with two different values, even where it has one device. No value is the string
+    "cpu", for which peft would dispatch the model anew when it loads an adapter. That string is also what keeps
+    `generate` from compiling an offloaded model, so its setting is used for that.
+    """
+    modules = {name.rpartition(".")[0] or name: device for name, device in homes.items()}
+    vars(model)[DEVICE_MAP] = {"": f"{devices[0].type}:{devices[0].index or 0}", **modules}
+    if len(devices) > 1 and any(device.type == "cpu" for device in devices):
+        for module in model.modules():
+            config = vars(module).get("generation_config")
+            if config is not None and hasattr(config, "disable_compile"):
+                vars(module)[_COMPILE_WAS], config.disable_compile = config.disable_compile, True
+
+
+def retract(model: nn.Module) -> None:
+    """Give `generate` its own setting back."""
+    for module in reversed(list(model.modules())):  # modules may share a config
+        if _COMPILE_WAS in vars(module):
+            vars(module)["generation_config"].disable_compile = vars(module).pop(_COMPILE_WAS)
+
+
+class SavingFromHost(Placed):
+    """`save_pretrained`, which writes the model as it was before its plan."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        attributes = vars(self.module)
+        if _COMPILE_WAS not in attributes:
+            return save_from_host(self.module, *args, **kwargs)
+        config = attributes["generation_config"]
+        placed, config.disable_compile = config.disable_compile, attributes[_COMPILE_WAS]
+        try:
+            return save_from_host(self.module, *args, **kwargs)
+        finally:
+            config.disable_compile = placed
+
+
+def save_from_host(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers would convert the weights back where they are, and a full device has no room for that."""
+    if len(args) < 3 and kwargs.get("state_dict") is None:
+        state = model.state_dict(keep_vars=True)
+        tensors = {id(it): it for it in state.values() if isinstance(it, torch.Tensor)}
+        copies = {key: tensor.detach().cpu() for key, tensor in tensors.items()}
+        kwargs["state_dict"] = {name: copies.get(id(it), it) for name, it in state.items()}
+    own = getattr(vars(model).get("save_pretrained"), "replaced", None)
+    return own(*args, **kwargs) if own else type(model).save_pretrained(model, *args, **kwargs)

@@ -1,0 +1,62 @@
+"""How far a step has come in its plan: which op a torch call is, and which tensor a module's argument."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from placer.runtime.eager import calls
+from placer.runtime.eager.scopes import Route, Run, Scope
+
+_INPUT = (-1, -1)
+
+
+@dataclass(slots=True)
+class Progress:
+    position: int = -1  # the plan's latest op to have run
+    occurrences: dict[tuple[str, str], int] = field(default_factory=dict)  # by module and function
+    writers: dict[int, tuple[int, int]] = field(default_factory=dict)  # ranges of ops, by a result's `id`
+
+    def copy(self) -> "Progress":
+        return Progress(self.position, dict(self.occurrences))
+
+    def next_route(self, scope: Scope, name: str, operands: list[Tensor]) -> Route | None:
+        """The op that a torch call is, if the plan has it."""
+        name = calls.MIRRORED.get(name, name)
+        if (routes := scope.routes.get(name)) is None:
+            return None
+        occurrence = self.occurrences.get((scope.path, name), 0)
+        route = routes.get(occurrence)
+        # Libraries inspect a real mask, and not a fake one. Such a call must not take the next op's number.
+        if route and operands and not any(map(Tensor.is_floating_point, operands)):
+            ranks = sorted(tensor.dim() for tensor in calls.distinct(operands))
+            if ranks != sorted(map(len, route.shapes)):
+                return None
+        self.occurrences[scope.path, name] = occurrence + 1
+        return route
+
+    def next_run(self, scope: Scope) -> Run | None:
+        """The ops that a call of a whole module belongs to, if the plan has any left."""
+        for run in scope.runs:
+            if run.last >= self.position:
+                return run
+        return None
+
+    def note_results(self, results: Iterable[Tensor], first: int, last: int) -> None:
+        """Call after the ops from `first` to `last`."""
+        self.position = last
+        for tensor in results:
+            self.writers[id(tensor)] = first, last
+
+    def needed_until(self, argument: Tensor, run: Run) -> float:
+        """The last op to read an argument's copy, or -1. In doubt it is the earlier: a copy can be made again."""
+        like = [
+            it
+            for it in run.arguments
+            if len(it.shape) == argument.dim() and it.is_floating == argument.is_floating_point()
+        ]
+        first, last = self.writers.get(id(argument), _INPUT)
+        like = [it for it in like if first <= it.writer <= last] or like
+        if not argument.is_nested:
+            like = [it for it in like if it.shape == argument.shape] or like
+        return min((it.needed_until for it in like), default=-1)
