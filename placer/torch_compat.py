@@ -168,6 +168,16 @@ def output_metadata(node: Node) -> list[Any]:
     return metadata
 
 
+# The public entry points check their arguments in Python, which takes longer than a small op.
+run_engine = _needed("autograd.Variable._execution_engine.run_backward")
+is_graph_retained: Callable[[], bool] = _needed("_C._autograd._get_current_graph_task_keep_graph")
+
+
+def function_of(node: Any) -> Any:
+    """The `autograd.Function` that made the node. Only its name is public."""
+    return node._forward_cls
+
+
 def is_in_custom_function() -> bool:
     """Whether an `autograd.Function`'s forward is running. It turns forward-mode differentiation off.
 
@@ -203,6 +213,12 @@ CALL_WITH_HOOKS = "_call_impl"
 WEIGHT_TABLES = ("_parameters", "_buffers", "_flat_weights")
 """The attributes in which torch keeps a module's weights."""
 
+MODULE_TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
+"""Two modules that share these have the same weights and submodules."""
+
+RECURRENT_CACHES = ("_flat_weights", "_flat_weight_refs")
+"""The attributes that a recurrent layer sets for itself when it finds that its weights were replaced."""
+
 for _name in (f"Module.{CALL_WITH_HOOKS}", "RNNBase._init_flat_weights"):
     _needed(f"nn.{_name}")
 
@@ -226,6 +242,15 @@ def has_forward_pre_hooks(module: nn.Module) -> bool:
 def has_forward_hooks(module: nn.Module) -> bool:
     """Before or after `forward`."""
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def forward_pre_hook_table(module: nn.Module) -> dict[Any, Any]:
+    """A hook's handle cannot remove it from a copy of the module."""
+    return module._forward_pre_hooks
 
 
 def release_flat_weights(layers: Iterable[nn.RNNBase]) -> None:
