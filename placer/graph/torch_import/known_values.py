@@ -20,6 +20,7 @@ from placer.torch_compat import (
     DynamicOutputShapeException,
     OpOverload,
     TorchDispatchMode,
+    tree_map_only,
     unset_fake_temporarily,
     without_dispatch_modes,
     without_torch_function,
@@ -64,6 +65,8 @@ class KnownValues(TorchDispatchMode):
             for tensor in mutated:
                 if storage_of(tensor) in self._is_known:
                     self._is_known[storage_of(tensor)] = False
+            if False in states and not mutated:
+                args, kwargs = tree_map_only(Tensor, self._without_stale_values, (args, kwargs))
             return func(*args, **kwargs)
         if mutated:
             return _really(func, args, kwargs)
@@ -78,6 +81,12 @@ class KnownValues(TorchDispatchMode):
         for tensor in operands(result):
             self.add(tensor)
         return result
+
+    def _without_stale_values(self, tensor: Tensor) -> Tensor:
+        """The fake mode would compute some calls for real, if none of their operands is fake."""
+        if self._is_known.get(storage_of(tensor)) is False:
+            return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+        return tensor
 
 
 class MaskKeepingStandIns(StandIns):

@@ -38,7 +38,9 @@ def test_code_may_branch_on_positions_that_it_has_made() -> None:
     assert from_torch(on_meta(forward), X).ops.names[-1] == "/tanh"
 
 
-@pytest.mark.parametrize("read", [lambda it: it.tolist()[0], lambda it: it[0].item()])
+@pytest.mark.parametrize(
+    "read", [lambda it: it.tolist()[0], lambda it: it[0].item(), lambda it: (it[0] + 1).item()]
+)
 def test_positions_that_an_unknown_value_was_written_to_are_unknown(read: object) -> None:
     def forward(model: nn.Module, x: Tensor) -> Tensor:
         counts = torch.zeros(2, dtype=torch.int64)
