@@ -36,6 +36,7 @@ def check_can_fit(problem: Problem, program: Program) -> None:
         raise _error(problem, f"No placement fits: the model needs at least {room}", activation_bytes)
 
     _check_control_flow(problem, activation_bytes)
+    _check_branch_order(problem, activation_bytes)
 
     forced_bytes = (held_bytes * (problem.allowed.sum(axis=1) == 1)) @ problem.allowed
     for device in np.flatnonzero(forced_bytes > problem.capacity_bytes):
@@ -68,6 +69,28 @@ def _check_control_flow(problem: Problem, activation_bytes: float) -> None:
                 f"{cause}. With its {is_read.sum()} weights it needs {room}",
                 activation_bytes,
                 remedy,
+            )
+
+
+def _check_branch_order(problem: Problem, activation_bytes: float) -> None:
+    """In a pipeline, units that feed each other share a stage, even if they do so on different paths."""
+    graph = problem.graph
+    if problem.stage_edges is None or graph.source != "onnx" or len(graph.phases) == 1:
+        return
+    import networkx as nx
+
+    for units in map(list, nx.strongly_connected_components(nx.DiGraph(problem.unit_stage_edges.T.tolist()))):
+        needed_bytes = problem.resident_bytes[units].sum()
+        if len(units) > 1 and needed_bytes > (room_bytes := problem.capacity_bytes.max()):
+            shared = np.flatnonzero(np.isin(problem.weight_unit, units))
+            names = some_of(graph.weights.names[weight][0] for weight in shared)
+            raise _error(
+                problem,
+                f"No pipeline fits: the branches of an If read {names} in an order that leads back to an "
+                "earlier one, so one stage has to hold them all. That needs "
+                f"{_against(needed_bytes, room_bytes, 'the largest device has')}",
+                activation_bytes,
+                "export each branch as a model of its own",
             )
 
 

@@ -117,6 +117,16 @@ def test_a_loop_that_fits_no_device_is_named_as_the_cause(tmp_path, text, kind):
         placer.place(graph, gpus(tmp_path), evals=10)
 
 
+def test_branches_that_read_their_weights_in_opposite_orders_are_placed_but_make_no_pipeline(tmp_path):
+    model = chains()
+    for node in model.graph.node[0].attribute[1].g.node:
+        node.input[1:] = [f"w{3 - int(name[1])}" for name in node.input[1:]]
+    graph = placer.from_onnx(model, {"batch": 2})
+    assert placer.place(graph, gpus(tmp_path), method="heft").fits
+    with pytest.raises(placer.NoFitError, match=r"No pipeline fits.*w0, w1, w2, w3.*4\.0 MiB"):
+        placer.place(graph, gpus(tmp_path), target="pipeline", evals=10)
+
+
 def test_an_if_stays_one_op_in_training():
     graph = placer.from_onnx(model_of(CHAINS, **matrices()), {"batch": 2}, training=True)
     assert graph.ops.names[:2] == ("pick", "pick.backward")
