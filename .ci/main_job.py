@@ -25,9 +25,12 @@ towers (float[batch, 256] x) => (float[batch, 256] y) {
     y = Add(a, b)
 }
 """
-DISTINCT = """
+POSITIONS = """
 <ir_version: 9, opset_import: ["": 18]>
-distinct (float[6] x) => (float[n] y) { y = Unique(x) }
+positions (float[6] x) => (int64[1, n] y) {
+    zeros = Sub(x, x)
+    y = NonZero(zeros)
+}
 """
 
 
@@ -72,8 +75,8 @@ def do_without_onnxruntime() -> None:
     """A shape that depends on data comes from onnx's own evaluator, and a profile names what it needs."""
     with warnings.catch_warnings():
         warnings.simplefilter("error", placer.PlacerWarning)
-        graph = placer.from_onnx(onnx.parser.parse_model(DISTINCT))
-    assert graph.tensors.shapes[graph.outputs[0]].tolist() == [1]
+        graph = placer.from_onnx(onnx.parser.parse_model(POSITIONS))
+    assert graph.tensors.shapes[graph.outputs[0]].tolist() == [1, 0]
     assert "pip install onnxruntime" in command("profile", "towers.onnx", "--shape", "batch=8", code=2)
 
 
