@@ -23,7 +23,7 @@ def tie_cache_layers(builder: GraphBuilder, written: Mapping[str, int], held: Ma
         for tensor in draft.reads:
             first_readers.setdefault(tensors[tensor].base, op)
     layers: defaultdict[tuple[str, ...], list[str]] = defaultdict(list)
-    for path in written | held:
+    for path in {**written, **held}:
         if match := _LAYER.match(path):
             layers[match.groups()].append(path)
     for paths in layers.values():

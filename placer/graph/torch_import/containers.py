@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 Container = TypeVar("Container", bound=list[Any] | dict[Any, Any])
 
+_BASES: tuple[type, ...] = (OrderedDict, defaultdict, dict, list)
+
 
 def map_items(container: Container, change: Callable[[Any], Any]) -> Container:
     """A shallow copy of the same class, with `change(item)` for each item."""
@@ -17,7 +19,7 @@ def map_items(container: Container, change: Callable[[Any], Any]) -> Container:
 def shallow_copy(container: Container) -> Container:
     """`copy.copy` would fill the copy through the subclass's `__setitem__`, or return the original."""
     base = _builtin_base(container)
-    if type(container) is base:
+    if type(container) in _BASES:
         duplicate: Container = base.copy(container)
         return duplicate
     duplicate = base.__new__(type(container))
@@ -57,4 +59,4 @@ def replace_item(container: list[Any] | dict[Any, Any], key: Any, item: object) 
 
 
 def _builtin_base(container: object) -> Any:
-    return next(base for base in (OrderedDict, defaultdict, dict, list) if isinstance(container, base))
+    return next(base for base in _BASES if isinstance(container, base))
