@@ -11,7 +11,7 @@ from itertools import accumulate
 
 from placer.cost.memory import BLOCK_BYTES, has_given_costs
 from placer.cost.roofline import op_costs
-from placer.graph.graph import Graph, Role, Stage
+from placer.graph.graph import LOSS, Graph, Role, Stage
 from placer.machine.machine import Machine
 from placer.simulator.problem import ISSUE_MS
 
@@ -223,6 +223,37 @@ class PhaseRun:
                     load[source] += 0.0 if self.is_cpu(source) else send_ms
         return max([0.0, *load.values()])
 
+    def held_by_call(self, tensor: int, op: int) -> list[int]:
+        """The ops during which the op's device holds a tensor that lives elsewhere, as a module's argument."""
+        graph, ops, tensors = self.graph, self.graph.ops, self.graph.tensors
+        role, base = tensors.role[tensor], tensors.base[tensor]
+        if tensors.role[base] == Role.WEIGHT or tensor in graph.weights.gradient:
+            return []
+        if role != Role.GRADIENT and ops.stage[op] != Stage.FORWARD:
+            return []
+        outsiders = (graph.readers if role == Role.GRADIENT else graph.writers)[tensor].tolist()
+
+        def path_of(other: int) -> list[str]:
+            if (ops.phase[other], ops.stage[other]) != (ops.phase[op], ops.stage[op]):
+                return []
+            return (
+                [LOSS]
+                if ops.names[other].startswith(LOSS)
+                else [*filter(None, ops.modules[other].split("."))]
+            )
+
+        for depth in range(1, len(path_of(op)) + 1):
+            first = last = op
+            while first > 0 and path_of(first - 1)[:depth] == path_of(op)[:depth]:
+                first -= 1
+            while last + 1 < len(graph) and path_of(last + 1)[:depth] == path_of(op)[:depth]:
+                last += 1
+            if not any(first <= other <= last for other in outsiders):
+                if tensors.held_until[base] >= 0:
+                    last = max(op, min(last, int(tensors.held_until[base])))
+                return [first, last] if role == Role.INPUT else [last]
+        return []
+
     def peak_bytes(self) -> list[int]:
         graph, tensors, end = self.graph, self.graph.tensors, len(self.ops) - 1
         position = {op: index for index, op in enumerate(self.ops)}
@@ -232,6 +263,12 @@ class PhaseRun:
             buffer = int(tensors.base[tensor]) if device == self.home[tensor] else tensor
             needed[buffer, device].append(at)
 
+        def use(tensor: int, op: int) -> None:
+            need(tensor, self.device[op], position[op])
+            if self.runtime == "eager" and graph.returns_outputs and self.device[op] != self.home[tensor]:
+                for other in self.held_by_call(tensor, op):
+                    need(tensor, self.device[op], position[other])
+
         for tensor, device in self.home.items():
             if tensors.role[tensor] in (Role.INPUT, Role.WEIGHT):
                 needed[tensor, device] += [0, end]
@@ -239,9 +276,9 @@ class PhaseRun:
             need(tensor, device, end)
         for op, at in position.items():
             for tensor in graph.ops.reads[op].tolist():
-                need(tensor, self.device[op], at)
+                use(tensor, op)
             for tensor in graph.ops.writes[op].tolist():
-                need(tensor, self.device[op], at)
+                use(tensor, op)
                 need(tensor, self.home[tensor], at)
                 if graph.ops.stage[op] == Stage.UPDATE:
                     need(tensor, self.home[tensor], end)

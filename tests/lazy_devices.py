@@ -85,6 +85,8 @@ class LazyTensor(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if op is aten.dropout.default and not args[2]:  # its decomposition copies, and its kernel does not
+            return args[0]
         # Only inference tensors get here with a composite op, such as `to`, that autograd would take apart.
         if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"):
             return op.decompose(*args, **kwargs)

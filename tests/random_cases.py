@@ -71,6 +71,7 @@ def random_graph(rng, ops=None):
                     size() * (chance > 0.8),
                 )
                 mutates = some(reads, 1) if chance < 0.3 else []
+            draft.module = ("", "a", "a.x", "a.x", "a.y", "b.z", "b.z", "b")[(index + count) % 8]
             if index == count - 1:
                 draft.reads.append(weights[0])
             live += draft.writes

@@ -52,6 +52,7 @@ def _signatures(graph: Graph) -> tuple[str, ...]:
         if (
             tensors.dtypes[tensor] == "uint8"
             and not len(readers)
+            and tensor not in graph.outputs
             and tensors.held_until[tensor] == len(graph) - 1
         ):
             return True

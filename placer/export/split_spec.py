@@ -75,7 +75,7 @@ def cuts_of(record: PlanRecord) -> list[Cut]:
 
 def _chain(graph: Graph) -> Ints:
     """The ops that mark out the stages. A view stays with its storage, wherever it is taken."""
-    from placer.graph.torch_import.names import LOSS
+    from placer.graph.graph import LOSS
 
     if len(graph.phases) > 1:
         raise InputError(

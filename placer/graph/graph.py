@@ -33,6 +33,10 @@ class Stage(IntEnum):
     UPDATE = 2
 
 
+LOSS = "(loss)"
+"""Stands for the module path in the names of the loss's ops."""
+
+
 class Role(IntEnum):
     """How a tensor comes to be, which decides how it crosses between devices."""
 

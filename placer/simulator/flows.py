@@ -6,6 +6,7 @@ import numpy as np
 
 from placer.cost.memory import allocated_bytes
 from placer.graph.graph import Bools, Floats, Graph, Ints, Ragged, Role, Stage
+from placer.simulator.module_calls import outermost_calls
 
 SENT, FETCHED, SUMMED = range(3)
 """An activation is sent from its writer, a weight or input is fetched, and a gradient is summed."""
@@ -29,6 +30,8 @@ class Flows(NamedTuple):
     held_until: Ints  # an op that it outlives at home although nothing reads it any more, else -1
     end_starts: Ints  # op `i` is an end of the flows `end_flows[end_starts[i]:end_starts[i + 1]]`
     end_flows: Ints
+    end_since: Ints  # for each end: the op from which its device holds a fetched copy
+    end_until: Ints  # and the op until which it holds any copy or partial sum
 
 
 def tensor_homes(graph: Graph, op_unit: Ints, weight_unit: Ints) -> Ints:
@@ -75,6 +78,9 @@ def make_flows(graph: Graph, homes: Ints, runtime: str) -> Flows:
     is_output = np.isin(tensor, graph.outputs) & (ways[tensor] == SENT)
     caller = caller_unit(graph, homes)
     kept_at[is_output] = homes[tensor[is_output]] if caller < 0 else caller
+    since = until = ends.rows
+    if runtime == "eager" and graph.returns_outputs:
+        since, until = _held_by_calls(graph, ends.rows, tensor[ends.values], home_op[ends.values])
     return Flows(
         tensor=tensor,
         way=ways[tensor],
@@ -89,7 +95,21 @@ def make_flows(graph: Graph, homes: Ints, runtime: str) -> Flows:
         held_until=np.where((runtime == "eager") & (ways[tensor] == SENT), tensors.held_until[tensor], -1),
         end_starts=ends.starts,
         end_flows=ends.values,
+        end_since=since,
+        end_until=until,
     )
+
+
+def _held_by_calls(graph: Graph, users: Ints, used: Ints, home_ops: Ints) -> tuple[Ints, Ints]:
+    """From when and until when each op's device holds a tensor that the op uses."""
+    tensors = graph.tensors
+    role, base = tensors.role[used], tensors.base[used]
+    first, last = outermost_calls(graph, users, home_ops)
+    is_of_weight = (tensors.role[base] == Role.WEIGHT) | np.isin(used, graph.weights.gradient)
+    is_argument = ~is_of_weight & ((role == Role.GRADIENT) | (graph.ops.stage[users] == Stage.FORWARD))
+    let_go = tensors.held_until[base]
+    last = np.where(let_go >= 0, np.clip(let_go, users, last), last)
+    return np.where(is_argument & (role == Role.INPUT), first, users), np.where(is_argument, last, users)
 
 
 def caller_unit(graph: Graph, homes: Ints) -> int:

@@ -104,6 +104,8 @@ class _Holds(NamedTuple):
     unit: Ints
     first: Ints
     last: Ints
+    taken: Ints  # when a fetched copy or a partial sum first takes memory
+    freed: Ints
     at_end: Ints  # 1 where no op of the unit uses it, and only the phase's end does
     by_last: Ints  # each flow's holds again, the latest first
     born: Ints  # per flow: when it first takes memory
@@ -118,15 +120,15 @@ def _holds(flows: Flows, order: Ints, position: Ints, op_unit: Ints, phase_end: 
         starts[flow + 1] += 1
     for flow in range(count):
         starts[flow + 1] += starts[flow] + (flows.kept_at[flow] >= 0)
-    uses = np.empty(starts[count], np.int64)
+    uses, use_ends = np.empty((2, starts[count]), np.int64)
     use_stops = starts[:count].copy()
     for at, op in enumerate(order):
         for end in range(flows.end_starts[op], flows.end_starts[op + 1]):
             flow = flows.end_flows[end]
-            uses[use_stops[flow]] = at
+            uses[use_stops[flow]], use_ends[use_stops[flow]] = at, end
             use_stops[flow] += 1
 
-    unit, first, last, at_end, by_last = np.zeros((5, len(uses)), np.int64)
+    unit, first, last, taken, freed, at_end, by_last = np.zeros((7, len(uses)), np.int64)
     stops, born, last_at_home = np.zeros((3, count), np.int64)
     hold_of = np.full(units, -1, np.int64)
     for flow in range(count):
@@ -146,11 +148,13 @@ def _holds(flows: Flows, order: Ints, position: Ints, op_unit: Ints, phase_end: 
             if hold_of[user] < start:
                 hold_of[user], unit[stop], first[stop], at_end[stop] = stop, user, at, kept
                 by_last[stop] = stop
+                taken[stop] = at if kept else position[flows.end_since[use_ends[use]]]
                 stop += 1
             last[hold_of[user]] = at
+            freed[hold_of[user]] = at if kept else position[flows.end_until[use_ends[use]]]
         stops[flow] = stop
         _sort_latest_first(by_last, start, stop, last)
-    return _Holds(starts, stops, unit, first, last, at_end, by_last, born, last_at_home)
+    return _Holds(starts, stops, unit, first, last, taken, freed, at_end, by_last, born, last_at_home)
 
 
 @part
@@ -331,14 +335,14 @@ def _changes(
         size, on_cpu, storage = flows.held_bytes[flow], flows.cpu_bytes[flow], flows.storage[flow]
         start, stop = holds.starts[flow], holds.stops[flow]
         for hold in range(start, stop):
-            arrives = holds.born[flow] if flows.way[flow] == SENT else holds.first[hold]
+            arrives = holds.born[flow] if flows.way[flow] == SENT else holds.taken[hold]
             change(arrives, 1, size, on_cpu, holds.unit[hold], first_gate[hold])
-            change(holds.last[hold], -1, size, on_cpu, holds.unit[hold], last_gate[hold])
+            change(holds.freed[hold], -1, size, on_cpu, holds.unit[hold], last_gate[hold])
         if storage >= 0:
             last_at_home[storage] = max(last_at_home[storage], holds.last_at_home[flow])
             user_starts[storage + 1] += stop - start
         if storage != flow and flows.way[flow] == SENT and stop > start:
-            raise_ceiling(holds.born[flow], holds.last[holds.by_last[start]], max(size, on_cpu))
+            raise_ceiling(holds.born[flow], holds.freed[holds.by_last[start]], max(size, on_cpu))
     for flow in range(count):
         user_starts[flow + 1] += user_starts[flow]
     users = np.empty(user_starts[count], np.int64)
@@ -368,6 +372,8 @@ def _changes(
             _set_gate(gates[gated], home, home, False)
             gated += 1
         last = holds.last[users[start]] if stop > start else last_at_home[flow]
+        if holds.stops[flow] > holds.starts[flow]:
+            last = max(last, holds.freed[holds.by_last[holds.starts[flow]]])
         raise_ceiling(holds.born[flow], last, max(size, on_cpu))
 
     level = most = 0.0

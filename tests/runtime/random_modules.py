@@ -10,6 +10,7 @@ import random
 import traceback
 import warnings
 from collections import Counter
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -269,7 +270,19 @@ def random_plan(rng, graph, runtime):
     if rng.random() < 0.3:
         pairs = zip(graph.weights.names, graph.weights.colocation.tolist(), strict=True)
         weights = {names[0]: by_set.get(together) or rng.choice(NAMES) for names, together in pairs}
-    return placer.simulate(graph, MACHINE, devices, weights=weights, runtime=runtime)
+    plan = placer.simulate(graph, MACHINE, devices, weights=weights, runtime=runtime)
+    return placer.simulate(graph, smallest_machine(plan), devices, weights=weights, runtime=runtime)
+
+
+def smallest_machine(plan):
+    """The one on which the plan only just fits, so that a GPU has nothing to spare but its margin."""
+    gpus = plan.machine.devices[:-1]
+    peaks = [max(plan.peak_bytes[gpu.name] - gpu.reserved_bytes, 0) for gpu in gpus]
+    gpus = [
+        replace(gpu, memory_bytes=int(peak / (1 - MARGIN)) + 2, reserved_bytes=0)
+        for gpu, peak in zip(MACHINE.devices, peaks, strict=False)
+    ]
+    return replace(MACHINE, devices=(*gpus, MACHINE.devices[-1]))
 
 
 def run_case(seed, runtime):
@@ -281,7 +294,9 @@ def run_case(seed, runtime):
     kinds += rng.sample([*EFFECTS], rng.randint(0, len(EFFECTS)))
     model, expected = valid_model(rng, kinds, mode)
     example = torch.zeros(ROWS, WIDTH)
-    graph = placer.from_torch(model, example, training=model.training, loss=loss_of, optimizer=None)
+    graph = placer.from_torch(
+        copy.deepcopy(model), example, training=model.training, loss=loss_of, optimizer=None
+    )
     plan = random_plan(rng, graph, runtime)
     first_reader = plan.devices[graph.ops.names[graph.readers[graph.inputs["x"]][0]]]
     device = rng.choice([RENAME.get(first_reader, "cpu"), "cpu"])
@@ -294,10 +309,10 @@ def run_case(seed, runtime):
     finally:
         placer.unapply(placed)
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
-    for it in MACHINE.devices[:-1]:
-        # The smallest device on which the plan fits has only the margin to spare.
-        planned, real = max(plan.peak_bytes[it.name] - it.reserved_bytes, 0), peaks[RENAME[it.name]]
-        assert real <= planned / (1 - MARGIN), f"{it.name} held {real} bytes, and the plan has {planned}"
+    assert plan.fits
+    for gpu in plan.machine.devices[:-1]:
+        planned, real = plan.peak_bytes[gpu.name], peaks[RENAME[gpu.name]]
+        assert real <= gpu.memory_bytes, f"{gpu.name} held {real} bytes, and the plan has {planned}"
     return "equal"
 
 

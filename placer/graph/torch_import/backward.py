@@ -1,5 +1,6 @@
 """Runs autograd's backward pass, and charges each node's kernels to the op that made the node."""
 
+from bisect import bisect_left
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -61,6 +62,7 @@ class Tape:
         self._accounts: dict[int, Account] = {}
         self._latest: Account | None = None
         self._finished = -1
+        self._kept: dict[int, list[int]] = {}  # by a region's op: the tensors from outside that it keeps
 
     def claim(self, nodes: Iterable[int], entry: Entry, only: Only = Only.ANYWHERE) -> None:
         """Charge those of the nodes that nothing has claimed yet to the entry."""
@@ -69,13 +71,22 @@ class Tape:
 
     def run(self, loss: Tensor, watcher: AtenWatcher) -> dict[int, Backward]:
         """Each op's backward, for `add_training_step`."""
-        for node in nodes_below(loss):
+        nodes = nodes_below(loss)
+        for node in nodes:
             node.register_hook(partial(self._finish, node_number(node)))
         watcher.account = self._account
         if loss.requires_grad:
             loss.backward()
-        self._join_regions()
+        self._join_regions(sorted(map(node_number, nodes)))
         return {op: self._backward(entry) for op, entry in self.entries.items()}
+
+    def hold_kept(self) -> None:
+        """Call once the backward ops are there. A region saves its arguments where they are, not their copies."""
+        tensors = self._builder.tensors
+        for op, draft in enumerate(self._builder.ops):
+            for tensor in self._kept.get(draft.forward, ()):
+                if (base := tensors[tensors[tensor].base]).role == Role.ACTIVATION:
+                    base.held_until = op
 
     def _finish(self, number: int, *gradients: object) -> None:
         self._finished = number
@@ -91,12 +102,29 @@ class Tape:
             return self._latest[0], Only.ANYWHERE
         return self._latest
 
-    def _join_regions(self) -> None:
-        regions: dict[Hashable, list[int]] = {}
+    def _regions(self, nodes: Sequence[int]) -> list[tuple[Hashable, list[int]]]:
+        """The outermost ones, each with its ops. `nodes` are the numbers of those that the loss depends on."""
+        regions: list[tuple[Hashable, list[int]]] = []
+        ends = {entry.region: op for op, entry in self.entries.items()}
+        previous, end = None, -1
         for op, entry in self.entries.items():
+            # A function inside another takes a number too, but no node of the graph has that.
+            is_nested = (
+                isinstance(previous, int)
+                and isinstance(entry.region, int)
+                and bisect_left(nodes, previous) == bisect_left(nodes, entry.region)
+            )
+            if op <= end or is_nested:
+                regions[-1][1].append(op)
+            elif entry.region is not None:
+                regions.append((entry.region, [op]))
             if entry.region is not None:
-                regions.setdefault(entry.region, []).append(op)
-        for region, ops in regions.items():
+                end = max(end, ends[entry.region])
+            previous = entry.region
+        return regions
+
+    def _join_regions(self, nodes: Sequence[int]) -> None:
+        for region, ops in self._regions(nodes):
             carrier = max(ops, key=lambda op: len(self.entries[op].work.kernels))
             saved = [tensor for op in ops for tensor in self.entries[op].saved]
             if callable(region):  # a checkpoint keeps none of its results: those are the next one's inputs
@@ -106,6 +134,7 @@ class Tape:
                 reads = self._builder.ops[op].reads
                 saved += (tensor for tensor in reads if self._builder.tensors[tensor].writer < ops[0])
             self.entries[carrier].saved = saved
+            self._kept[carrier] = [it for it in saved if self._builder.tensors[it].writer < ops[0]]
 
     def _backward(self, entry: Entry) -> Backward:
         tensors = [self._builder.tensors[tensor] for tensor in set(entry.gradients_for)]

@@ -165,6 +165,7 @@ def _record(program: Program, step: _Step, *, fake: bool) -> Recorder:
         for _, tensor in named_tensors(output):
             builder.add_output(recorder.read(tensor))
         recorder.lifetimes.drop_cached_casts()
+        recorder.lifetimes.hold_survivors()
         if step.training:
             recorder.start_loss()
             with recorder:
@@ -174,6 +175,7 @@ def _record(program: Program, step: _Step, *, fake: bool) -> Recorder:
             recorder.lifetimes.discount_fused_saves()
             backwards = recorder.tape.run(loss, recorder.watcher)
             add_training_step(builder, backwards, [seed] if loss.requires_grad else [], step.optimizer)
+            recorder.tape.hold_kept()
     return recorder
 
 

@@ -17,11 +17,19 @@ class Lifetimes:
         self.depth = 0  # above zero while the model's code, or the loss's, is running
         self._builder = builder
         self._casts: list[int] = []
+        self._watched: list[int] = []
         self._savers: dict[int, int | None] = {}  # by storage: the last op, if only accelerators save it
 
     def watch(self, tensor: Tensor, number: int) -> None:
         """Note when the storage of the graph's tensor `number` is freed."""
+        self._watched.append(number)
         weakref.finalize(storage_of(tensor), _freed, weakref.ref(self), number, len(self._builder.phases))
+
+    def hold_survivors(self) -> None:
+        """Call when the model returns. What is still alive, such as an output, has stayed where it was written."""
+        for number in self._watched:
+            if self._builder.tensors[number].held_until < 0:
+                self.let_go(number)
 
     def add_cached_casts(self, op: int, work: Work) -> None:
         """Autocast keeps the narrow copy of each weight that it has made, until its context ends."""

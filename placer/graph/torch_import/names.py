@@ -8,9 +8,6 @@ from torch import Tensor
 from placer.graph.torch_import.tensors import operands
 from placer.torch_compat import OpOverload
 
-LOSS = "(loss)"
-"""Stands for the module path in the names of the loss's ops."""
-
 SCOPE = "_placer_scope"
 """The attribute of a placed module that says how it runs. Without it, the module runs as written."""
 

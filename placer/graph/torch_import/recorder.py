@@ -13,13 +13,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from placer.graph.builder import DraftOp, GraphBuilder, collector_paused
-from placer.graph.graph import Only
+from placer.graph.graph import LOSS, Only
 from placer.graph.torch_import import fused
 from placer.graph.torch_import.backward import Entry, Tape, current_region, node_of
 from placer.graph.torch_import.known_values import MaskKeepingStandIns
 from placer.graph.torch_import.ledger import Ledger, described
 from placer.graph.torch_import.lifetimes import Lifetimes
-from placer.graph.torch_import.names import LOSS, function_name, op_name, value_operands
+from placer.graph.torch_import.names import function_name, op_name, value_operands
 from placer.graph.torch_import.repeats import Repeats
 from placer.graph.torch_import.stand_ins import StandIns, on_cpu
 from placer.graph.torch_import.tensors import operands, size_bytes, storage_of, stored_bytes, unbatched

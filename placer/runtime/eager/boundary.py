@@ -94,7 +94,9 @@ class Deferred(Tensor):
 
     @staticmethod
     def __new__(cls, source: Tensor, device: torch.device, arrive: Callable[[], Tensor]) -> "Deferred":
-        tensor: Deferred = wrapper_tensor(cls, source.shape, dtype=source.dtype, device=device)
+        tensor: Deferred = wrapper_tensor(
+            cls, source.shape, source.stride(), dtype=source.dtype, device=device
+        )
         tensor.source, tensor.arrive = source, arrive
         return tensor
 
@@ -115,6 +117,25 @@ class Deferred(Tensor):
 
         kwargs = {key: replaced(value, arrived) for key, value in (kwargs or {}).items()}
         return func(*replaced(args, arrived), **kwargs)
+
+
+class _Deferring(torch.autograd.Function):
+    """A custom function takes a deferred tensor as it is, so that needs a history of its own."""
+
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, device: torch.device, arrive: Callable[[], Tensor]) -> Tensor:
+        ctx.device = source.device
+        return Deferred(source, device, arrive)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient.to(ctx.device), None, None
+
+
+def deferred(source: Tensor, device: torch.device, arrive: Callable[[], Tensor]) -> Tensor:
+    make: Any = _Deferring.apply if source.requires_grad else Deferred
+    tensor: Tensor = make(source, device, arrive)
+    return tensor
 
 
 def undeferred(tensor: Tensor) -> Tensor:

@@ -134,6 +134,8 @@ def _outermost(placed: Placed, routing: Routing, args: Args, kwargs: Kwargs) -> 
     autocast = SharedAutocast(device.type for device in (*scope.devices, *filter(None, [caller])))
     router = Router(scope.devices, phase, autocast, streams)
     with _unaligned(), _repeatable(scope.devices, args, kwargs), router.step():
+        if hasattr(module, SIZES):
+            router.progress.note_inputs(tensors_within((args, kwargs)))
         guard_loss_scaling(module, scope.devices, caller)
         if isinstance(module, nn.Embedding) and not hasattr(module, SIZES):
             caller = module.weight.device  # wrappers such as peft's join its result to weights of their own
@@ -214,7 +216,9 @@ def _whole(
         copies.reach(run.first)
     if device.type == "cpu":
         copies.before_host_write()
-    visit = Visit(scope, device, copies)
+    visit = Visit(scope, device, copies, lambda tensor: run is None or progress.may_read(tensor, run))
+    growing = [it for it in (*args, *kwargs.values()) if isinstance(it, list | dict)]
+    given = {id(tensor) for tensor in tensors_within(growing)}
     # Hooks may have been added since the plan was made, and the model's autocast blocks may name another type.
     is_watched = placed.method != "forward" or device.type in router.autocast.added
     if needs_originals(scope, device, args, kwargs):
@@ -238,7 +242,8 @@ def _whole(
     for source in visit.sources:
         copies.release(source, device, after=progress.needed_until(source, run) if run else -1)
     if run:
-        given = {id(tensor) for tensor in visit.expected}
+        given.update(map(id, visit.expected))
+        results += tensors_within(growing)
         progress.note_results((it for it in results if id(it) not in given), run.first, run.last)
     return output
 

@@ -48,6 +48,16 @@ class Progress:
         for tensor in results:
             self.writers[id(tensor)] = first, last
 
+    def note_inputs(self, inputs: Iterable[Tensor]) -> None:
+        self.note_results(inputs, *_INPUT)
+
+    def may_read(self, argument: Tensor, run: Run) -> bool:
+        """False if the plan shows that the module's ops do not read the argument."""
+        if (writers := self.writers.get(id(argument))) is None:
+            return True
+        first, last = writers
+        return any(first <= it.writer <= last or first <= it.origin <= last for it in run.arguments)
+
     def needed_until(self, argument: Tensor, run: Run) -> float:
         """The last op to read an argument's copy, or -1. In doubt it is the earlier: a copy can be made again."""
         like = [
@@ -56,7 +66,7 @@ class Progress:
             if len(it.shape) == argument.dim() and it.is_floating == argument.is_floating_point()
         ]
         first, last = self.writers.get(id(argument), _INPUT)
-        like = [it for it in like if first <= it.writer <= last] or like
+        like = [it for it in like if first <= it.writer <= last or first <= it.origin <= last] or like
         if not argument.is_nested:
             like = [it for it in like if it.shape == argument.shape] or like
         return min((it.needed_until for it in like), default=-1)

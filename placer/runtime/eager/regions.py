@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from placer.graph.torch_import.backward import node_of
+from placer.runtime.eager.boundary import Deferred
 from placer.runtime.eager.calls import tensors_in
 from placer.runtime.eager.custom_backward import CustomBackwards, Resume
 from placer.torch_compat import (
@@ -65,6 +66,7 @@ class Regions:
         `bookmark` saves the point that the step has reached.
         """
         follow_checkpoint(bookmark)
+        operands = [tensor for tensor in operands if type(tensor) is not Deferred]  # a look would fetch it
         if is_in_custom_function():
             # Autograd numbers a function's node before its forward runs, and makes none until that returns.
             if (number := next_node_number() - 1) not in self._starts:
@@ -93,7 +95,7 @@ class Regions:
             self._results = [*map(weakref.ref, alive)] if is_in_custom_function() else []
         results: dict[Any, dict[int, Tensor]] = {}
         for tensor in tensors:
-            if isinstance(node := node_of(tensor), FunctionCtx):
+            if type(tensor) is not Deferred and isinstance(node := node_of(tensor), FunctionCtx):
                 results.setdefault(node, {})[tensor.output_nr] = tensor
         for node in sorted(results, key=node_number):
             self._backwards.prepare(node, results[node], self._starts.get(node_number(node)), self._aligning)

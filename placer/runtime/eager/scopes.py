@@ -13,8 +13,7 @@ import torch
 from torch import nn
 
 from placer.graph.blocks import lineage
-from placer.graph.graph import Graph, Role, Stage
-from placer.graph.torch_import.names import LOSS
+from placer.graph.graph import LOSS, Graph, Role, Stage
 from placer.runtime.eager.calls import HOST_OPERANDS, MIRRORED
 from placer.simulator.record import PlanRecord
 from placer.torch_compat import has_forward_hooks
@@ -40,7 +39,8 @@ class Argument(NamedTuple):
 
     shape: tuple[int, ...]
     is_floating: bool
-    writer: int
+    writer: int  # an op, or -1 for an input
+    origin: int  # the writer of its storage, which differs for a view and after a write in place
     needed_until: float  # the last op to read it on the module's device, or -1 if none does after this call
 
 
@@ -234,6 +234,7 @@ class _Reading:
                 shape=tuple(graph.tensors.shapes[tensor].tolist()),
                 is_floating=graph.tensors.dtypes[tensor].startswith(("float", "bfloat")),
                 writer=self.writer.get(tensor, -1),
+                origin=self.writer.get(self.base[tensor], -1),
                 needed_until=until if until > last or tensor in repeated else -1,
             )
             for tensor in dict.fromkeys(tensor for tensor, _ in reads)

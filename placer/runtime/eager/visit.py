@@ -1,7 +1,7 @@
 """One call of a whole module: its arguments cross to its device, and what it does to them comes back."""
 
 import dataclasses
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from functools import cache, partial
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from placer.errors import InputError
 from placer.graph.torch_import.tensors import storage_of
-from placer.runtime.eager.boundary import Deferred, Rebuilt, mapped, parts_of, tensors_within, undeferred
+from placer.runtime.eager.boundary import Rebuilt, deferred, mapped, parts_of, tensors_within, undeferred
 from placer.runtime.eager.calls import Args, Kwargs, distinct
 from placer.runtime.eager.copies import Copies
 from placer.runtime.eager.scopes import Scope
@@ -30,11 +30,14 @@ class _Moved(NamedTuple):
 
 
 class Visit:
-    __slots__ = ("_containers", "_copies", "_device", "_moved", "_scope", "expected")
+    __slots__ = ("_containers", "_copies", "_device", "_may_read", "_moved", "_scope", "expected")
 
-    def __init__(self, scope: Scope, device: torch.device, copies: Copies) -> None:
+    def __init__(
+        self, scope: Scope, device: torch.device, copies: Copies, may_read: Callable[[Tensor], bool]
+    ) -> None:
         self.expected: list[Tensor] = []  # the arguments that are like those in the plan
         self._scope, self._device, self._copies = scope, device, copies
+        self._may_read = may_read
         self._moved: list[_Moved] = []
         self._containers: list[tuple[Any, Any, list[tuple[Any, Any]]]] = []
 
@@ -79,10 +82,10 @@ class Visit:
             self.expected.append(tensor)
         if tensor.device == self._device:
             return tensor
-        fetch = partial(_fetch, self._copies, self._moved, tensor, self._device)
-        if is_expected or tensor.requires_grad or tensor.layout != torch.strided or tensor.is_nested:
+        fetch = partial(_fetch, self._copies, self._moved, tensor, self._device, torch.is_grad_enabled())
+        if (is_expected and self._may_read(tensor)) or tensor.layout != torch.strided or tensor.is_nested:
             return fetch()
-        return Deferred(tensor, self._device, fetch)
+        return deferred(tensor, self._device, fetch)
 
     def _restored(self, value: Any) -> Any:
         for original, duplicate, _ in self._containers:
@@ -141,12 +144,15 @@ def needs_originals(scope: Scope, device: torch.device, args: Args, kwargs: Kwar
     return any(is_alias_of(one, other) for one, other in combinations(foreign, 2))
 
 
-def _fetch(copies: Copies, moved: list[_Moved], tensor: Tensor, device: torch.device) -> Tensor:
+def _fetch(
+    copies: Copies, moved: list[_Moved], tensor: Tensor, device: torch.device, with_grad: bool
+) -> Tensor:
     """A call gets one copy of each argument, and so sees its own writes."""
     for earlier in moved:
         if earlier.source is tensor:
             return earlier.copy
-    copy = copies.lend(tensor, device)
+    with torch.set_grad_enabled(with_grad):  # a deferred one may first be read where gradients are off
+        copy = copies.lend(tensor, device)
     moved.append(
         _Moved(tensor, copy, _layout(copy), storage_of(copy), copy.requires_grad, frozenset(vars(copy)))
     )
