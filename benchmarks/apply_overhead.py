@@ -22,9 +22,9 @@ from accelerate import dispatch_model  # type: ignore[import-untyped]
 from torch import Tensor, nn
 
 import placer
-from placer.runtime.eager.inputs import SIZES, planned_sizes
-from placer.runtime.eager.install import attach
-from placer.runtime.eager.scopes import Scope, make_scopes
+from placer.runtime.eager.attachment import Placement, attach
+from placer.runtime.eager.inputs import positional_names
+from placer.runtime.eager.scopes import Scope, module_kinds
 from placer.runtime.held import slots_of
 
 CPU = torch.device("cpu")
@@ -48,11 +48,14 @@ def with_plan(model: nn.Module, tokens: Tensor) -> nn.Module:
     graph = placer.from_torch(model, tokens)
     devices = {"": "cuda:0"} | {block: f"cuda:{at % 2}" for at, block in enumerate(BLOCKS)}
     record = placer.simulate(graph, "2x t4", devices)._record
-    scopes = make_scopes(
-        model, record, [torch.device("cuda:0"), torch.device("cuda:1")], set(slots_of(model))
+    held = frozenset(slots_of(model))
+    placement = Placement(
+        record, ["cuda:0", "cuda:1"], module_kinds(model), held, held, positional_names(model)
     )
-    attach(model, {path: on_the_cpu(scope) for path, scope in scopes.items()})
-    vars(model)[SIZES] = planned_sizes(model, graph)
+    (scopes,) = placement.scopes
+    scopes.update({path: on_the_cpu(scope) for path, scope in scopes.items()})
+    for path, module in model.named_modules():
+        attach(module, placement, path)
     return model
 
 

@@ -84,7 +84,11 @@ class LazyTensor(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunction():  # no mode sees the inside of a real device's kernel
+            return cls._dispatch(op, args, kwargs or {})
+
+    @staticmethod
+    def _dispatch(op, args, kwargs):
         if op is aten.dropout.default and not args[2]:  # its decomposition copies, and its kernel does not
             return args[0]
         # Only inference tensors get here with a composite op, such as `to`, that autograd would take apart.
@@ -141,7 +145,8 @@ def _run(op, args, kwargs):
             return output
         if (same := mutated.get(id(output))) is not None:
             if (same.shape, same.stride()) != (output.shape, output.stride()):  # resize_, out=
-                same.data = LazyTensor(output, same.device)
+                with torch.inference_mode(same.is_inference()):
+                    same.data = LazyTensor(output, same.device)
             return same
         if device.type != "lazy":
             return output

@@ -1,8 +1,9 @@
 """The public `Plan`: a record, by name."""
 
+import json
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from placer.files import PathLike
 from placer.graph.graph import Graph
@@ -201,6 +202,22 @@ class Plan:
         from placer.api.reporting import save_trace
 
         save_trace(self._record, path, profile)
+
+    def __getstate__(self) -> str:
+        """A pickle holds the text of the plan's file, which has a version."""
+        from placer.simulator.plan_file import plan_text
+
+        return plan_text(self._record)
+
+    def __setstate__(self, state: str | dict[str, Any]) -> None:
+        from placer.simulator.plan_file import plan_from_dict
+
+        if isinstance(state, str):  # release 0.1.0 pickled the attributes
+            state = vars(Plan(plan_from_dict(json.loads(state))))
+        vars(self).update(state)
+
+    def __deepcopy__(self, _: object) -> "Plan":
+        return self
 
     def _repr_html_(self) -> str:
         from placer.report.display import plan_html

@@ -192,7 +192,7 @@ class Block(nn.Module):
         child = self.blocks[block]
         if kind == "call twice":
             x, y = child(x, y, kept)
-        if "checkpoint" in kind and torch.is_grad_enabled() and x.requires_grad:
+        if "checkpoint" in kind and self.training:
             return checkpoint(_gated, child, x, y, use_reentrant="reentrant" in kind)[::-1]
         return child(x, y, kept)[::-1]
 

@@ -8,9 +8,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from placer.errors import InputError
 from placer.runtime.eager.prefetch import Prefetcher
 from placer.runtime.eager.streams import Stream
 from placer.torch_compat import is_alias_of, is_in_custom_function, version_of
+
+Layout = tuple[torch.Size, tuple[int, ...]] | None
 
 
 @dataclass(slots=True)
@@ -34,6 +37,7 @@ class _Loan:
     source: "weakref.ref[Tensor]"
     copy: "weakref.ref[Tensor]"
     versions: tuple[int | None, int | None]
+    layouts: tuple[Layout, Layout]
 
 
 class Copies:
@@ -68,8 +72,8 @@ class Copies:
     def lend(self, tensor: Tensor, device: torch.device) -> Tensor:
         """A copy for the model's own code. While it lives, a write to either tensor reaches the other."""
         copy = self.fetch(tensor, device)
-        versions = version_of(tensor), version_of(copy)
-        self._loans[id(copy)] = _Loan(weakref.ref(tensor), weakref.ref(copy), versions)
+        versions, layouts = (version_of(tensor), version_of(copy)), (layout_of(tensor), layout_of(copy))
+        self._loans[id(copy)] = _Loan(weakref.ref(tensor), weakref.ref(copy), versions, layouts)
         return copy
 
     def release(self, tensor: Tensor, device: torch.device, after: float = -1) -> None:
@@ -125,11 +129,14 @@ class Copies:
         if (copy := loan.copy()) is None:
             return False
         if version_of(copy) != loan.versions[1]:
+            _reshape_alike(source, copy, *loan.layouts)
             write_back(source, copy)
             self._entries.pop(id(source), None)
         elif is_stale:
+            _reshape_alike(copy, source, *reversed(loan.layouts))
             write_back(copy, source)
         loan.versions = version_of(source), version_of(copy)
+        loan.layouts = layout_of(source), layout_of(copy)
         return True
 
     def _copied(self, tensor: Tensor, device: torch.device) -> Tensor:
@@ -144,6 +151,27 @@ class Copies:
             with torch.enable_grad():  # a reader after this `no_grad` block may need the gradient
                 return tensor.to(device)
         return tensor.to(device)
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    return (
+        (tensor.shape, tensor.stride()) if tensor.layout == torch.strided and not tensor.is_nested else None
+    )
+
+
+def _reshape_alike(target: Tensor, written: Tensor, target_was: Layout, written_was: Layout) -> None:
+    """Repeat a call such as `unsqueeze_` or `resize_` on the tensor's twin."""
+    if layout_of(written) == written_was:
+        return
+    if written.numel() != target.numel():
+        target.resize_(written.shape)
+    elif target_was == written_was:
+        target.as_strided_(written.shape, written.stride(), target.storage_offset())
+    else:
+        raise InputError(
+            f"A module on {written.device} reshapes in place a slice that it shares with {target.device}. Use "
+            "the call without the underscore, or pin the module to the slice's device."
+        )
 
 
 def write_back(target: Tensor, written: Tensor) -> None:

@@ -38,8 +38,6 @@ class CustomBackwards:
         self, node: Any, results: Mapping[int, Tensor], start: Resume | None, aligning: Resume
     ) -> None:
         """`results` are by output. `start` is None if the function made no routed call."""
-        if node.metadata.get(_STATE) == "bypassed":
-            raise _refusal(node, "returns one of its arguments")
         if _STATE in node.metadata:
             return
         edges = [edge for edge in node.next_functions if edge[0] is not None]

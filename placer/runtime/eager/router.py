@@ -256,7 +256,7 @@ class _Resumed(Router):
         self._point = point
 
     def notice(self, scope: Scope, operands: Iterable[Tensor]) -> None:
-        if not self.is_recomputing and torch.is_grad_enabled():
+        if not self.is_recomputing and (torch.is_grad_enabled() or is_in_custom_function()):
             self.is_recomputing, self.progress = True, self._point.progress.copy()
             self.copies = Copies()
             ambient.set_random_states(self._point.random_states)

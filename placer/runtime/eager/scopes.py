@@ -164,8 +164,8 @@ class _Reading:
         )
 
     def scopes(self, path: str, namer: str, *, inside_whole: bool) -> Iterator[tuple[str, Scope]]:
-        """`namer` is the nearest module above that has ops of its own."""
-        namer = path if self.own[path] else namer
+        """`namer` is the module that the ops around this one are named after."""
+        namer = path if self.own[path] or not self.is_flat else namer
         device = self._whole_device(path)
         if device is not None and not inside_whole and self.is_flat and path != namer and path:
             device = None

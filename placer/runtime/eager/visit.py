@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from placer.errors import InputError
 from placer.graph.torch_import.tensors import storage_of
 from placer.runtime.eager.boundary import Rebuilt, deferred, mapped, parts_of, tensors_within, undeferred
 from placer.runtime.eager.calls import Args, Kwargs, distinct
-from placer.runtime.eager.copies import Copies
+from placer.runtime.eager.copies import Copies, Layout, layout_of
 from placer.runtime.eager.scopes import Scope
 from placer.torch_compat import base_of, gradient_hooks, is_alias_of
 
@@ -23,7 +22,7 @@ class _Moved(NamedTuple):
 
     source: Tensor
     copy: Tensor
-    layout: object
+    layout: Layout
     storage: object
     requires_grad: bool
     attributes: frozenset[str]
@@ -106,19 +105,9 @@ class Visit:
         return undeferred(tensor)
 
     def _repeat_changes(self, moved: _Moved) -> None:
-        """Do to an argument what the module did to its copy. `Copies` sees to the values."""
+        """Do to an argument what the module did to its copy. `Copies` sees to its values and shape."""
         source, copy = moved.source, moved.copy
-        if _layout(copy) != moved.layout:
-            if copy.numel() != source.numel():
-                source.resize_(copy.shape)
-            elif _layout(source) == moved.layout:
-                source.as_strided_(copy.shape, copy.stride(), source.storage_offset())
-            else:
-                raise InputError(
-                    f"The module {self._scope.path!r} reshapes in place a slice that it gets from another "
-                    f"device. Use the call without the underscore, or pin the module to {source.device}."
-                )
-        elif storage_of(copy) is not moved.storage:
+        if storage_of(copy) is not moved.storage and layout_of(copy) == moved.layout:
             source.data = copy.data.to(source.device)
         if copy.requires_grad != moved.requires_grad and copy.is_leaf:
             _ = source.requires_grad_() if copy.requires_grad else source.detach_()
@@ -154,15 +143,9 @@ def _fetch(
     with torch.set_grad_enabled(with_grad):  # a deferred one may first be read where gradients are off
         copy = copies.lend(tensor, device)
     moved.append(
-        _Moved(tensor, copy, _layout(copy), storage_of(copy), copy.requires_grad, frozenset(vars(copy)))
+        _Moved(tensor, copy, layout_of(copy), storage_of(copy), copy.requires_grad, frozenset(vars(copy)))
     )
     return copy
-
-
-def _layout(tensor: Tensor) -> object:
-    return (
-        (tensor.shape, tensor.stride()) if tensor.layout == torch.strided and not tensor.is_nested else None
-    )
 
 
 def _refill(container: Any, parts: list[tuple[Any, Any]]) -> None:

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import placer
-from placer.runtime.eager import ambient
 from tests.lazy_devices import COPIES
 from tests.runtime.eager.cases import (
     MACHINE,
@@ -98,7 +97,6 @@ def test_no_call_inside_a_whole_block_is_routed() -> None:
     inside, between = modes_seen_by(model.transformer.h[0].mlp.c_fc), modes_seen_by(model.transformer.wpe)
     model(**inputs_of("gpt2"))
     assert (inside, between) == ([0], [1])
-    assert "forward" not in vars(model.transformer.h[0].mlp)
 
 
 def test_a_whole_model_that_makes_tensors_on_its_device_is_watched_for_one_call() -> None:
@@ -170,15 +168,3 @@ def test_autocast_holds_in_routed_and_in_whole_modules() -> None:
     for output in outputs:
         output[0].sum().backward()
     assert_same(model.a.weight.grad, plain.a.weight.grad, tolerance=0)
-
-
-def test_a_gpus_autocast_spreads_to_the_plans_cpu() -> None:
-    devices = [torch.device("cuda:0"), torch.device("cpu")]
-    assert ambient.shared_autocast(devices) == {}
-    torch.set_autocast_enabled("cuda", True)  # `torch.autocast` refuses where there is no GPU
-    try:
-        assert ambient.shared_autocast(devices[1:]) == {}
-        with ambient.autocasting(ambient.shared_autocast(devices)):
-            assert (X @ X.T).dtype == torch.float16
-    finally:
-        torch.set_autocast_enabled("cuda", False)

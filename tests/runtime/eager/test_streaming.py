@@ -8,6 +8,7 @@ from torch import nn
 
 import placer
 from placer.runtime.eager import prefetch
+from tests.lazy_copies import delayed_copies
 from tests.lazy_devices import COPIES, OPS
 from tests.lazy_memory import peak_bytes
 from tests.runtime.eager.cases import Model, assert_same, assert_trains_alike, placed
@@ -79,8 +80,11 @@ def test_on_a_device_with_streams_each_reader_waits_for_its_copy(tmp_path, monke
         yield
         log.append(f"copy {COPIES['cpu', 'lazy:0']}")
 
-    side = SimpleNamespace(wait_stream=lambda _: log.append("after"), record_event=lambda: log[-1])
-    main = SimpleNamespace(wait_event=lambda event: log.append(f"op {OPS['products']} awaits {event}"))
+    def event():
+        return SimpleNamespace(name=log[-1], synchronize=lambda: log.append("host waits"))
+
+    side = SimpleNamespace(wait_stream=lambda _: log.append("after"), record_event=event)
+    main = SimpleNamespace(wait_event=lambda event: log.append(f"op {OPS['products']} awaits {event.name}"))
     functions = {"stream": on_side, "current_stream": lambda _: main}
     monkeypatch.setattr(prefetch, "_side_stream", lambda _: side)
     monkeypatch.setattr(prefetch, "backend_function", lambda _, name: functions[name])
@@ -93,5 +97,31 @@ def test_on_a_device_with_streams_each_reader_waits_for_its_copy(tmp_path, monke
         assert_same(model(x), plain(X))
     assert log == [
         *("after", "copy 1", "after", "copy 2", "op 0 awaits copy 1"),
-        *("after", "copy 3", "op 1 awaits copy 2", "op 2 awaits copy 3"),
+        *("after", "copy 3", "op 1 awaits copy 2", "op 2 awaits copy 3", "host waits"),
     ]
+
+
+def test_no_copy_reads_a_weight_once_the_host_may_write_to_it(tmp_path):
+    def forward(self, x):
+        x = x @ self.first @ self.second
+        self.first.add_(1)
+        return x @ self.third
+
+    weights = {name: nn.Parameter(torch.randn(64, 64), False) for name in ("first", "second", "third")}
+    model = Model(forward, **weights)
+    devices = {"": "cuda:0", "/add_": "cpu"}
+    placed(model, placer.simulate(placer.from_torch(model, X), "t4 + cpu", devices, weights="cpu"))
+    with torch.no_grad(), delayed_copies() as flights:
+        model(X)
+    assert (flights.overwritten, flights.uploads) == (0, [])
+
+
+def test_with_gradients_on_streamed_weights_do_not_pile_up(tmp_path):
+    plain = layers()
+    model = streamed(copy.deepcopy(plain), 100, tmp_path)
+    with peak_bytes() as peaks, pytest.warns(placer.PlacerWarning, match="no_grad"):
+        output = model(X)
+    assert peaks["lazy:0"] < 1.5 * WEIGHT_BYTES
+    assert_same(
+        *(torch.autograd.grad(y.sum(), [*m.parameters()]) for y, m in ((output, model), (plain(X), plain)))
+    )
