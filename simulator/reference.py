@@ -224,7 +224,7 @@ class PhaseRun:
         return max([0.0, *load.values()])
 
     def held_by_call(self, tensor: int, op: int) -> list[int]:
-        """The ops during which the op's device holds a tensor that lives elsewhere, as a module's argument."""
+        """The ops during which the op's device holds a tensor from elsewhere, as a module's argument."""
         graph, ops, tensors = self.graph, self.graph.ops, self.graph.tensors
         role, base = tensors.role[tensor], tensors.base[tensor]
         if tensors.role[base] == Role.WEIGHT or tensor in graph.weights.gradient:

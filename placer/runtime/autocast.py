@@ -1,6 +1,6 @@
 """One autocast setting for all of a plan's devices, as the plain model has on its one device.
 
-torch keeps a setting for each type of device, and a `torch.autocast` block changes only the one that it names.
+torch keeps a setting for each type of device, and a `torch.autocast` block changes only the one it names.
 """
 
 import math
@@ -18,8 +18,8 @@ _NOTHING = nullcontext()
 class SharedAutocast:
     """Autocast that is turned on for one type of device is turned on for the others.
 
-    From then on, a type whose setting differs shows that the model is in a block of its own, which has to hold
-    for all. `shared` continues from an earlier instance's.
+    From then on, a type whose setting differs shows that the model is in a block of its own, which has to
+    hold for all. `shared` continues from an earlier instance's.
     """
 
     def __init__(self, device_types: Iterable[str], shared: Settings | None = None) -> None:

@@ -1,6 +1,6 @@
 """Random modules on random placements, against the plain module and the plan's memory.
 
-`python -m tests.runtime.random_modules --cases 5000` runs more of them than the tests do, and gives the counts.
+`python -m tests.runtime.random_modules --cases 5000` runs more than the tests do, and gives the counts.
 """
 
 import argparse
@@ -245,7 +245,7 @@ def steps(model, held, mode, device="cpu"):
 
 
 def valid_model(rng, kinds, mode):
-    """A model and its results. Autograd refuses many programs that write in place, so those are drawn again."""
+    """A model and its results. A program whose writes in place autograd refuses is drawn again."""
     while True:
         torch.manual_seed(rng.randrange(2**31))
         model = Model(rng, kinds).train(mode is torch.enable_grad)

@@ -81,7 +81,7 @@ class Tape:
         return {op: self._backward(entry) for op, entry in self.entries.items()}
 
     def hold_kept(self) -> None:
-        """Call once the backward ops are there. A region saves its arguments where they are, not their copies."""
+        """Call once the backward ops are there. A region saves its own arguments, not their copies."""
         tensors = self._builder.tensors
         for op, draft in enumerate(self._builder.ops):
             for tensor in self._kept.get(draft.forward, ()):
@@ -103,7 +103,7 @@ class Tape:
         return self._latest
 
     def _regions(self, nodes: Sequence[int]) -> list[tuple[Hashable, list[int]]]:
-        """The outermost ones, each with its ops. `nodes` are the numbers of those that the loss depends on."""
+        """The outermost ones, each with its ops. `nodes` has the numbers of the nodes below the loss."""
         regions: list[tuple[Hashable, list[int]]] = []
         ends = {entry.region: op for op, entry in self.entries.items()}
         previous, end = None, -1

@@ -26,7 +26,7 @@ class Lifetimes:
         weakref.finalize(storage_of(tensor), _freed, weakref.ref(self), number, len(self._builder.phases))
 
     def hold_survivors(self) -> None:
-        """Call when the model returns. What is still alive, such as an output, has stayed where it was written."""
+        """Call when the model returns. What is still alive, such as an output, was held until then."""
         for number in self._watched:
             if self._builder.tensors[number].held_until < 0:
                 self.let_go(number)

@@ -7,7 +7,7 @@ have to stay.
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, Self, overload
 
 import torch
@@ -132,7 +132,7 @@ class _Reducer:
     path: str
 
     def __call__(self, protocol: int) -> Any:
-        plain = object.__new__(type(self.module))
+        plain: Any = object.__new__(type(self.module))
         vars(plain).update(vars(self.module))
         if SCOPE not in vars(plain):  # an importer has borrowed the module
             del vars(plain)[_REDUCE]
@@ -145,7 +145,7 @@ class _Reducer:
 
 
 class _Streams(Sequence[Sequence[Stream]]):
-    """A module's, by phase. They are found at its first call, since an unpickled one gets its weights late."""
+    """A module's, by phase. They are found at its first call: an unpickled one gets its weights late."""
 
     def __init__(self, module: nn.Module, placement: Placement, path: str) -> None:
         self._module, self._placement, self._path = module, placement, path
@@ -169,10 +169,9 @@ def _placed_methods(module: nn.Module) -> Iterator[tuple[str, Placed]]:
     return ((name, it) for name, it in vars(module).items() if isinstance(it, Placed) and it.method == name)
 
 
-@cache
 def _own_methods(kind: type) -> list[str]:
     """The public methods that a module has beyond those of torch's classes."""
-    own = [base for base in kind.__mro__ if not base.__module__.startswith("torch.")]
+    own = [base for base in kind.__mro__[:-1] if not base.__module__.startswith("torch.")]
     names = dict.fromkeys(name for base in own for name in vars(base) if not name.startswith("_"))
     return [
         name

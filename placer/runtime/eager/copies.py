@@ -46,12 +46,12 @@ class Copies:
     Copies are part of autograd's graph, so a device sums its gradients before it sends them back.
     """
 
-    def __init__(self, streams: Sequence[Stream] = ()) -> None:
+    def __init__(self, streams: Sequence[Stream] = (), *, with_grad: bool) -> None:
         self._entries: dict[int, _Entry] = {}  # by the source's `id`
         self._loans: dict[int, _Loan] = {}  # by the copy's `id`
         self._exposed: list[weakref.ref[Tensor]] = []  # their `data` was taken, whose writes have no version
         self._deadlines: list[tuple[float, weakref.ref[Tensor], torch.device]] = []
-        self._with_grad = torch.is_grad_enabled()
+        self._with_grad = with_grad
         self._early = Prefetcher(streams) if streams and not self._with_grad else None
 
     def fetch(self, tensor: Tensor, device: torch.device) -> Tensor:
@@ -101,7 +101,7 @@ class Copies:
             self._early.wait()
 
     def after_writes(self, written: Sequence[Tensor]) -> None:
-        """Drop stale copies, and bring loans up to date. `written` may be empty if versions show the writes."""
+        """Drop stale copies, and update loans. `written` may leave out the writes that versions show."""
         stale = {id(tensor) for tensor in written}
         for tensor in written:
             unversioned = self._exposed
@@ -169,8 +169,8 @@ def _reshape_alike(target: Tensor, written: Tensor, target_was: Layout, written_
         target.as_strided_(written.shape, written.stride(), target.storage_offset())
     else:
         raise InputError(
-            f"A module on {written.device} reshapes in place a slice that it shares with {target.device}. Use "
-            "the call without the underscore, or pin the module to the slice's device."
+            f"A module on {written.device} reshapes in place a slice that it shares with {target.device}. "
+            "Use the call without the underscore, or pin the module to the slice's device."
         )
 
 

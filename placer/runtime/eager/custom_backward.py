@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from placer.errors import InputError
 from placer.graph.torch_import.backward import node_of
+from placer.runtime.eager.aligning import Aligning
 from placer.torch_compat import base_of, is_graph_retained, output_metadata, with_version_kept
 
 Resume = Callable[[], AbstractContextManager[object]]
@@ -34,9 +36,7 @@ class CustomBackwards:
     def drop_arguments(self) -> None:
         self._arguments.clear()
 
-    def prepare(
-        self, node: Any, results: Mapping[int, Tensor], start: Resume | None, aligning: Resume
-    ) -> None:
+    def prepare(self, node: Any, results: Mapping[int, Tensor], start: Resume | None) -> None:
         """`results` are by output. `start` is None if the function made no routed call."""
         if _STATE in node.metadata:
             return
@@ -46,7 +46,7 @@ class CustomBackwards:
         is_spread = len(devices) > 1 and node.name() != _REENTRANT_CHECKPOINT
         node.metadata[_STATE] = "hooked"
         if is_spread or any(target.metadata.get(_STATE) == "bypassed" for target, _ in edges):
-            self._bypass(node, edges, results, start or aligning)
+            self._bypass(node, edges, results, start or partial(Aligning, None))
         elif start is not None:
             _run_within(node, start)
 
@@ -66,7 +66,8 @@ class CustomBackwards:
         with torch.enable_grad(), with_version_kept(tuple(results.values())):
             outputs = [tensor.detach_() for tensor in results.values()]
             _bridge((node, list(results), resume), *outputs, *arguments)
-        outputs[0].grad_fn.metadata[_STATE] = "bridge"  # type: ignore[union-attr]
+        bridge: Any = outputs[0].grad_fn
+        bridge.metadata[_STATE] = "bridge"
 
     def _argument(self, node: Any, edge: tuple[Any, int]) -> Tensor:
         tensor: Tensor | None = getattr(edge[0], "variable", None)  # a leaf's
@@ -133,6 +134,7 @@ def _refuse_to_run(*_: object) -> None:
 
 def _refusal(node: Any, problem: str) -> InputError:
     return InputError(
-        f"The custom autograd function {node.name().removesuffix('Backward')} {problem}, and its tensors are on "
-        "several devices, so its gradients cannot be routed. Pin the module that calls it to one device."
+        f"The custom autograd function {node.name().removesuffix('Backward')} {problem}, and its tensors "
+        "are on several devices, so its gradients cannot be routed. Pin the module that calls it to one "
+        "device."
     )

@@ -73,8 +73,8 @@ class Placed:
     def original(self) -> Callable[..., Any]:
         if self.replaced is not None:
             return self.replaced
-        function: Callable[..., Any] = getattr(type(self.module), self.method).__get__(self.module)
-        return function
+        # The compiler would turn a bound method back into a look-up, which finds this object again.
+        return partial(getattr(type(self.module), self.method), self.module)
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -125,8 +125,8 @@ def _outermost(placed: Placed, routing: Routing, args: Args, kwargs: Kwargs) -> 
     streams = routing.streams[phase] if routing.streams else ()
     if torch.is_grad_enabled() and any(it.slot and it.slot.tensor.requires_grad for it in streams):
         warnings.warn(
-            "The plan is for inference, and gradients are on. Autograd keeps activations for which the plan has "
-            "no room, and no weight is fetched early. Use torch.no_grad(), or plan with training=True.",
+            "The plan is for inference, and gradients are on. Autograd keeps activations for which the plan "
+            "has no room, and no weight is fetched early. Use torch.no_grad(), or plan with training=True.",
             PlacerWarning,
             stacklevel=6,  # the caller of the model
         )
@@ -169,8 +169,9 @@ def _repeatable(devices: Sequence[torch.device], args: Args, kwargs: Kwargs) -> 
     for device, state in ambient.random_states(before).items():
         if not torch.equal(state, before[device]):
             raise InputError(
-                f"The model draws random numbers on {device} inside a reentrant checkpoint or a custom autograd "
-                "function, which would draw others when it recomputes. Use checkpoint(..., use_reentrant=False)."
+                f"The model draws random numbers on {device} inside a reentrant checkpoint or a custom "
+                "autograd function, which would draw others when it recomputes. Use "
+                "checkpoint(..., use_reentrant=False)."
             )
 
 
@@ -219,7 +220,7 @@ def _whole(
     visit = Visit(scope, device, copies, lambda tensor: run is None or progress.may_read(tensor, run))
     growing = [it for it in (*args, *kwargs.values()) if isinstance(it, list | dict)]
     given = {id(tensor) for tensor in tensors_within(growing)}
-    # Hooks may have been added since the plan was made, and the model's autocast blocks may name another type.
+    # Hooks may be newer than the plan, and the model's own autocast blocks may name another type of device.
     is_watched = placed.method != "forward" or device.type in router.autocast.added
     if needs_originals(scope, device, args, kwargs):
         is_watched = True

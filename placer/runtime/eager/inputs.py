@@ -73,7 +73,7 @@ def positional_names(model: nn.Module) -> tuple[str, ...]:
 
 def planned_sizes(positional: tuple[str, ...], graph: Graph) -> PlannedSizes:
     shapes = dict(graph.input_shapes)
-    steps = sum(phase.repeats for phase in graph.phases if phase.name == DECODE)
+    steps = sum(int(phase.repeats) for phase in graph.phases if phase.name == DECODE)
     if steps and "decoder_input_ids" in shapes:
         # The planned cache has room for a forced start of several tokens, such as Whisper's.
         batch, length = shapes["decoder_input_ids"]

@@ -16,7 +16,7 @@ from placer.runtime.pinning import pin_weights
 from placer.simulator.record import PlanRecord
 
 _ORIGINS = "_placer_origins"
-"""The attribute that says how the model was before its first plan: its tensors' devices, and its device map."""
+"""The attribute that holds the tensors' devices and the device map from before the model's first plan."""
 
 _save_from_host = save_from_host  # models that release 0.1.0 pickled name this
 

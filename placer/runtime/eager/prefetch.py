@@ -58,7 +58,7 @@ class Prefetcher:
             self._latest.popitem()[1].synchronize()
 
     def close(self) -> None:
-        """The caller may then change the weights, and the memory of a copy that nothing took may be reused."""
+        """The caller may then change the weights, and the memory of an unused copy may be reused."""
         self.wait()
         self._flights.clear()
 

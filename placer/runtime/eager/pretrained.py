@@ -16,8 +16,8 @@ def announce(model: nn.Module, homes: Mapping[str, torch.device], devices: tuple
     """A device map makes the Trainer and accelerate leave the model where it is, and keeps DataParallel away.
 
     They do so for a map with two different values, even where it has one device. No value is the string
-    "cpu", for which peft would dispatch the model anew when it loads an adapter. That string is also what keeps
-    `generate` from compiling an offloaded model, so its setting is used for that.
+    "cpu", for which peft would dispatch the model anew when it loads an adapter. That string is also what
+    keeps `generate` from compiling an offloaded model, so its setting is used for that.
     """
     modules = {name.rpartition(".")[0] or name: device for name, device in homes.items()}
     vars(model)[DEVICE_MAP] = {"": f"{devices[0].type}:{devices[0].index or 0}", **modules}

@@ -59,7 +59,7 @@ class Progress:
         return any(first <= it.writer <= last or first <= it.origin <= last for it in run.arguments)
 
     def needed_until(self, argument: Tensor, run: Run) -> float:
-        """The last op to read an argument's copy, or -1. In doubt it is the earlier: a copy can be made again."""
+        """The last op to read an argument's copy, or -1. In doubt, the earlier: it can be copied again."""
         like = [
             it
             for it in run.arguments

@@ -1,7 +1,7 @@
 """Notices the code that autograd runs after the model's call has ended: checkpoints and custom functions.
 
-A non-reentrant checkpoint recomputes when a saved tensor is unpacked, so a hook there resumes the step. A custom
-function, such as a reentrant checkpoint, shows as the `grad_fn` of its results once it has returned.
+A non-reentrant checkpoint recomputes when a saved tensor is unpacked, so a hook there resumes the step.
+A custom function, such as a reentrant checkpoint, shows as the `grad_fn` of its results once it has returned.
 """
 
 import weakref
@@ -45,17 +45,16 @@ class _Unpacking:
 
 
 def follow_checkpoint(bookmark: Callable[[], Resume]) -> None:
-    """If a non-reentrant checkpoint has just begun, have it recompute from the point that `bookmark` gives."""
+    """If a non-reentrant checkpoint has just begun, have it recompute from `bookmark`'s point."""
     hooks = checkpoint_hooks()
     if hooks and not isinstance(hooks[1], _Unpacking):
         continue_with_hooks((hooks[0], _Unpacking(hooks[1], bookmark())))
 
 
 class Regions:
-    """For one step. `aligning` serves a function that made no routed call."""
+    """For one step."""
 
-    def __init__(self, aligning: Resume) -> None:
-        self._aligning = aligning
+    def __init__(self) -> None:
         self._starts: dict[int, Resume] = {}  # by the number of the custom function's node
         self._results: list[weakref.ref[Tensor]] = []  # of the calls inside custom functions
         self._backwards = CustomBackwards()
@@ -98,6 +97,6 @@ class Regions:
             if type(tensor) is not Deferred and isinstance(node := node_of(tensor), FunctionCtx):
                 results.setdefault(node, {})[tensor.output_nr] = tensor
         for node in sorted(results, key=node_number):
-            self._backwards.prepare(node, results[node], self._starts.get(node_number(node)), self._aligning)
+            self._backwards.prepare(node, results[node], self._starts.get(node_number(node)))
         if not is_in_custom_function():
             self._backwards.drop_arguments()

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from placer.graph.torch_import.names import function_name
 from placer.runtime.autocast import Settings, SharedAutocast
 from placer.runtime.eager import ambient, calls
-from placer.runtime.eager.aligning import Aligning, aligned_call
+from placer.runtime.eager.aligning import aligned_call
 from placer.runtime.eager.boundary import Deferred, undeferred
 from placer.runtime.eager.calls import Args, Kwargs
 from placer.runtime.eager.copies import Copies, write_back
@@ -45,7 +45,7 @@ _RUNNING = _Running()
 
 
 def running_router() -> "Router | None":
-    """That of this thread's step. A backward pass that failed may have left one behind, which does not count."""
+    """That of this thread's step, and not one that a failed backward pass has left behind."""
     router = _RUNNING.router
     return router if router is not None and router.backward_pass == backward_pass_id() else None
 
@@ -67,9 +67,8 @@ class Router(TorchFunctionMode):
         self.interventions = 0  # calls that would have failed or run elsewhere without the router
         self.backward_pass = backward_pass_id()
         self.progress = Progress()
-        self.copies = Copies(streams)
-        self.regions: Regions | None = None  # only with gradients on
-        self._start_regions()
+        self.copies = Copies(streams, with_grad=torch.is_grad_enabled())
+        self.regions = Regions() if torch.is_grad_enabled() else None
         self._is_pushed = False
 
     @contextmanager
@@ -96,15 +95,11 @@ class Router(TorchFunctionMode):
 
     def notice(self, scope: Scope, operands: Iterable[Tensor]) -> None:
         """Call before each torch call in `scope`, and before each module that it calls."""
-        if self.regions is None:
-            self._start_regions()
+        if self.regions is None and torch.is_grad_enabled():
+            self.regions = Regions()
         if self.regions:
             self.regions.notice(partial(self._bookmark, scope), operands)
         self.autocast.follow()
-
-    def _start_regions(self) -> None:
-        if torch.is_grad_enabled():
-            self.regions = Regions(partial(Aligning, None))
 
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         kwargs = kwargs or {}
@@ -248,7 +243,7 @@ class _Point:
 
 
 class _Resumed(Router):
-    """In the backward pass. Calls only find their operands, until one with gradients on starts a recomputation."""
+    """In the backward pass. Calls only find their operands, until a recomputation starts."""
 
     def __init__(self, point: _Point) -> None:
         super().__init__(point.scope.devices, point.phase, SharedAutocast(point.device_types, point.autocast))
@@ -258,7 +253,7 @@ class _Resumed(Router):
     def notice(self, scope: Scope, operands: Iterable[Tensor]) -> None:
         if not self.is_recomputing and (torch.is_grad_enabled() or is_in_custom_function()):
             self.is_recomputing, self.progress = True, self._point.progress.copy()
-            self.copies = Copies()
+            self.copies, self.regions = Copies(with_grad=True), Regions()
             ambient.set_random_states(self._point.random_states)
         if self.is_recomputing:
             super().notice(scope, operands)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,9 +31,7 @@ def saving_at_home(pairs: Sequence[tuple[Tensor, Tensor]]) -> AbstractContextMan
     return torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack())
 
 
-def _fetched(
-    weight: Tensor, version: int | None, device: torch.device, view: tuple[torch.Size, tuple[int, ...], int]
-) -> Tensor:
+def _fetched(weight: Tensor, version: int | None, device: torch.device, view: tuple[Any, ...]) -> Tensor:
     return _unchanged(weight, version).to(device).as_strided(*view)
 
 
