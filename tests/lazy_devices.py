@@ -85,18 +85,17 @@ class LazyTensor(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunction():  # no mode sees the inside of a real device's kernel
-            if op is aten.dropout.default and not args[2]:  # unlike its decomposition, it makes no copy
-                return args[0]
-            # Only inference tensors get here with a composite op, such as `to`, which autograd takes apart.
-            if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"):
-                return op.decompose(*args, **kwargs)
-            if op is aten._pack_padded_sequence.default:  # the lengths and the batch sizes are on the CPU
-                data, batch_sizes = op(args[0].value, *map(_on_cpu_only, args[1:]))
-                return LazyTensor(data, args[0].device), batch_sizes
-            if op is aten.histc.default and not args[0].is_floating_point():  # CUDA counts integers too
-                return _run(op, (args[0].double(), *args[1:]), kwargs).to(args[0].dtype)
-            return _run(op, args, kwargs)
+        if op is aten.dropout.default and not args[2]:  # unlike its decomposition, it makes no copy
+            return args[0]
+        # Only inference tensors get here with a composite op, such as `to`, which autograd takes apart.
+        if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"):
+            return op.decompose(*args, **kwargs)
+        if op is aten._pack_padded_sequence.default:  # the lengths and the batch sizes are on the CPU
+            data, batch_sizes = op(args[0].value, *map(_on_cpu_only, args[1:]))
+            return LazyTensor(data, args[0].device), batch_sizes
+        if op is aten.histc.default and not args[0].is_floating_point():  # CUDA counts integers too
+            return _run(op, (args[0].double(), *args[1:]), kwargs).to(args[0].dtype)
+        return _run(op, args, kwargs)
 
 
 def _unwrap(item):

@@ -52,11 +52,15 @@ def add_training_step(
     backwards: Mapping[int, Backward],
     losses: Iterable[int],
     optimizer: Optimizer | None,
+    *,
+    holds_unused: bool = False,
 ) -> None:
     """Append a backward op for each op in `backwards` that a loss depends on, then the updates.
 
     The gradient of each of `losses` is there from the start, at no cost. Every other tensor has one
     gradient, which its readers' backward ops add to and its writer's backward op reads.
+    Autograd also saves tensors for ops that no loss depends on. With `holds_unused`, each of those gets a
+    backward op that takes no time and only reads them.
     """
     seeds = set(losses)
     gradients: dict[int, int] = {}
@@ -64,6 +68,8 @@ def add_training_step(
         writes = builder.ops[op].writes
         if any(tensor in gradients or tensor in seeds for tensor in writes):
             _add_backward(builder, op, backwards[op], gradients)
+        elif holds_unused and backwards[op].saved:
+            _add_backward(builder, op, Backward((), (), backwards[op].saved), gradients)
     trained = [tensor for tensor in builder.weights if tensor in gradients]
     if not trained:
         raise InputError(

@@ -174,7 +174,8 @@ def _record(program: Program, step: _Step, *, fake: bool) -> Recorder:
             precision.close()
             recorder.lifetimes.discount_fused_saves()
             backwards = recorder.tape.run(loss, recorder.watcher)
-            add_training_step(builder, backwards, [seed] if loss.requires_grad else [], step.optimizer)
+            seeds = [seed] if loss.requires_grad else []
+            add_training_step(builder, backwards, seeds, step.optimizer, holds_unused=True)
             recorder.tape.hold_kept()
     return recorder
 

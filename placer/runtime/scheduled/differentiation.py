@@ -2,18 +2,22 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from placer.runtime.scheduled.step import Step
+from placer.torch_compat import run_engine
 
 with torch.inference_mode(False):
     _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 
 _running = threading.local()
+_SMALL_BYTES = 512  # an allocator's smallest block
 
 
 class _Stopped(Exception):
@@ -31,9 +35,9 @@ class _Cut(torch.autograd.Function):
         return hidden[0].detach(), anchor.detach()
 
 
-# The public entry points check their arguments in Python, which takes longer than a small op.
-_cut: Any = super(torch.autograd.Function, _Cut).apply
-_run_backward = torch.autograd.Variable._execution_engine.run_backward
+_cut: Any = super(
+    torch.autograd.Function, _Cut
+).apply  # without its checks, which take longer than a small op
 
 
 def hold(step: Step, slot: int, tensor: Tensor, *, as_leaf: bool = False) -> None:
@@ -48,7 +52,7 @@ def hold(step: Step, slot: int, tensor: Tensor, *, as_leaf: bool = False) -> Non
 def root_of(tensor: Tensor) -> GradientEdge | None:
     """Where the backward of an op's result starts. It does not keep the result alive."""
     node = tensor.grad_fn
-    if node is None or isinstance(node, torch._C._FunctionBase):
+    if node is None or isinstance(node, FunctionCtx):
         return get_gradient_edge(tensor) if tensor.requires_grad else None
     return GradientEdge(node, tensor.output_nr)
 
@@ -78,36 +82,64 @@ def run_backward(step: Step, calls: Sequence[int], incoming: Sequence[int], outg
         own_roots, own_edges = step.tape[call] if step.keeps_tape else step.tape.pop(call)
         roots += own_roots
         edges += own_edges
-    slots = step.slots
-    starts, gradients = [], []
+    starts: list[GradientEdge] = []
+    gradients: list[Tensor] = []
     for root, slot in zip(roots, incoming, strict=True):
-        if root is not None and slots[slot] is not None:
+        if root is not None and step.slots[slot] is not None:
             starts.append(root)
-            gradients.append(slots[slot])
+            gradients.append(step.slots[slot])
+            step.slots[slot] = None
     if not (starts and edges):
         return
+    handles = _hand_over_late(starts, gradients, edges) if len(calls) > 1 else []
     _running.step = step
     try:
-        results = _run_backward((*starts,), (*gradients,), step.keeps_tape, False, (*edges,), True, False)
+        results = run_engine((*starts,), (*gradients,), step.keeps_tape, False, (*edges,), True, False)
     except _Stopped:
         return
     finally:
         _running.step = None
+        for handle in handles:
+            handle.remove()
     step.inside.pop(threading.get_ident(), None)
     for slot, gradient in zip(outgoing, results, strict=True):
         add_gradient(step, slot, gradient)
 
 
-def add_gradient(step: Step, slot: int, gradient: Tensor | None) -> None:
+def _hand_over_late(starts: list[GradientEdge], gradients: list[Tensor], edges: list[Any]) -> list[Any]:
+    """Autograd holds the gradients that it starts from until it ends. So it starts from zeros with no memory.
+
+    Returns the handles of the hooks that give each node its real gradient.
+    """
+    ends = {edge.node for edge in edges if isinstance(edge, GradientEdge)}  # autograd runs no hooks there
+    handles = []
+    for place, (start, gradient) in enumerate(zip(starts, gradients, strict=True)):
+        is_large = gradient.layout == torch.strided and gradient.nbytes > _SMALL_BYTES
+        if is_large and start.node not in ends and not hasattr(start.node, "variable"):
+            gradients[place] = gradient.new_zeros(()).expand_as(gradient)
+            hook = partial(_replace_zeros, start.output_nr, gradients[place], [gradient])
+            handles.append(start.node.register_prehook(hook))
+    return handles
+
+
+def _replace_zeros(output: int, zeros: Tensor, real: list[Tensor], gradients: Any) -> tuple[Any, ...]:
+    gradient = real.pop() if gradients[output] is zeros else gradients[output] + real.pop()
+    return *gradients[:output], gradient, *gradients[output + 1 :]
+
+
+def add_gradient(step: Step, slot: int, gradient: Tensor | None, *, is_own: bool = False) -> None:
+    """Unless `is_own`, the gradient may be another value's too, as those of an addition are."""
     total = step.slots[slot]
     if gradient is None:
         return
+    is_own = is_own and gradient.layout == torch.strided
     if total is None:
         step.slots[slot] = gradient
-    elif total.layout != torch.strided:
-        step.slots[slot] = gradient + total
-    elif slot in step.sums:
+    elif slot in step.sums and total.layout == torch.strided:
         total.add_(gradient)
-    else:  # a first gradient may be another value's too, as those of an addition are
-        step.slots[slot] = total + gradient
+    elif is_own:
+        step.slots[slot] = gradient.add_(total)
+    else:
+        step.slots[slot] = total + gradient if total.layout == torch.strided else gradient + total
+    if is_own or total is not None:
         step.sums.add(slot)

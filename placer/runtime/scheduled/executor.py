@@ -1,8 +1,8 @@
-"""Runs a model's call by a plan, as one node of the caller's autograd graph."""
+"""Runs a model's call by a plan."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import combinations
 from typing import Any
 from weakref import WeakKeyDictionary, finalize
 
@@ -10,197 +10,140 @@ import torch
 from torch import Tensor, nn
 
 from placer.errors import InputError
-from placer.graph.torch_import.tensors import with_tensors_replaced
-from placer.runtime.checks import torch_device
-from placer.runtime.scheduled.differentiation import hold
-from placer.runtime.scheduled.lanes import run_pass
+from placer.graph.torch_import.tensors import storage_of
+from placer.runtime.checks import torch_device, used_devices
+from placer.runtime.loss_scaling import guard_loss_scaling
+from placer.runtime.scheduled.effects import Origin
 from placer.runtime.scheduled.layout import lay_out
 from placer.runtime.scheduled.links import Links, Streams
-from placer.runtime.scheduled.precision import DEVICE_TYPES, autocasting
+from placer.runtime.scheduled.passes import Run
 from placer.runtime.scheduled.program import Program, Start, compile_program
-from placer.runtime.scheduled.randomness import DrawingFrom
-from placer.runtime.scheduled.situation import Situation
-from placer.runtime.scheduled.step import Step
-from placer.runtime.scheduled.trace import Source, Trace
+from placer.runtime.scheduled.signature import CallSignature
+from placer.runtime.scheduled.state import State
+from placer.runtime.scheduled.trace import Ref, Trace
 from placer.runtime.scheduled.tracing import TRACING, trace_of
 from placer.runtime.scheduled.workers import Workers, share_cores
 from placer.simulator.record import PlanRecord
 
 
 class Executor:
-    """One plan on this machine's devices. It holds no model."""
+    """One plan on this machine's devices."""
 
     def __init__(self, record: PlanRecord, names: Sequence[str]) -> None:
         self.record, self.names = record, tuple(names)
         self.devices = [torch_device(name) for name in names]
-        used = {*record.op_devices.tolist(), *record.weight_devices.tolist()}
         cpus = {at: it for at, it in enumerate(record.machine.devices) if self.devices[at].type == "cpu"}
         cores = share_cores(cpus)
         # The only CPU device, with no cores of its own, is the CPU as the process has set it up.
         is_whole = len(cpus) == 1 and not any(device.cores for device in cpus.values())
         threads = {at: torch.get_num_threads() if is_whole else len(own) for at, own in cores.items()}
-        self.workers = Workers(cores, self.names, threads)
+        self._workers = Workers(cores, self.names, threads)
         # A collection can happen on a worker, which cannot wait for itself. At exit, they stay asleep.
-        finalize(self, self.workers.close, wait=False).atexit = False
-        has_gpu = any(self.devices[device].type == "cuda" for device in used)
-        self._autocast_types = DEVICE_TYPES if has_gpu else ("cpu",)
-        self._input_shapes = record.graph.input_shapes
+        finalize(self, self._workers.close, wait=False).atexit = False
+        self._used = [self.devices[device] for device in used_devices(record)]
         self._streams: Streams = {}
         self._programs: WeakKeyDictionary[Trace, Program] = WeakKeyDictionary()
+        self._state: State | None = None  # the model's at the last call
+
+    def close(self) -> None:
+        self._workers.close()
+        self._state = None
 
     def call(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with TRACING:
-            situation = Situation(model, args, kwargs, self._autocast_types)
-            self._check_shapes(situation)
-            trace = trace_of(situation)
+            own = self._state if self._state and self._state.is_current() else State([model])
+            call = CallSignature(own, args, kwargs, self._autocast_types())
+            _check_shapes(call, self.record.graph.input_shapes)
+            trace = trace_of(call)
+            self._state = None if trace.outcome.has_edits else own  # or it would hold tensors that are gone
             if trace not in self._programs:
                 layout = lay_out(trace, self.record)
                 self._programs[trace] = compile_program(trace, layout, self.devices, self.names)
             program = self._programs[trace]
-        given = [_tensor_of(start.source, situation) for start in program.starts]
-        placed = [self._at_home(it, start.home) for it, start in zip(given, program.starts, strict=True)]
-        run = _Run(self, program, Links(self.devices, program.used_devices, self._streams))
-        results = _apply_node(run, *placed) if program.backward else run.forward(placed)
-        with torch.no_grad():
-            for start, original, copy in zip(program.starts, given, placed, strict=True):
-                if start.is_mutated and copy is not original:
+
+        def tensor_at(origin: Origin) -> Tensor:
+            if isinstance(origin, Ref):
+                return results[trace.outputs[origin.value]]
+            tensor: Tensor = call.state.objects[origin] if isinstance(origin, int) else origin
+            return tensor
+
+        def returning(tensor: Tensor) -> Tensor:
+            is_argument = any(tensor is it for _, it in call.inputs)
+            return tensor if caller in (None, tensor.device) or is_argument else tensor.to(caller)
+
+        caller = None if program.first_input is None else tensor_at(program.first_input.origin).device
+        guard_loss_scaling(model, self._used, caller)
+        results = self._run(program, [tensor_at(start.source.origin) for start in program.starts], caller)
+        with TRACING:
+            return trace.outcome.repeat(call.state, tensor_at, returning)
+
+    def _run(self, program: Program, given: list[Tensor], caller: torch.device | None) -> dict[int, Tensor]:
+        """The program's outputs, by value. Its writes reach the tensors that it is given."""
+        _check_aliases(program.starts, given)
+        placed = [self._at_home(tensor, start) for tensor, start in zip(given, program.starts, strict=True)]
+        links = Links(self.devices, program.used_devices, self._streams)
+        run = Run(program, self.devices, self._workers, links, caller, self)
+        results = dict(zip(program.outputs, run.results(placed), strict=True))
+        for start, original, copy in zip(program.starts, given, placed, strict=True):
+            if start.last_value is not None:
+                original.copy_(results[start.last_value])
+            elif start.is_mutated and copy is not original:
+                with torch.no_grad():
                     original.copy_(copy)
-        return _assembled(trace, program, situation, results)
-
-    def _at_home(self, tensor: Tensor, home: int) -> Tensor:
-        return tensor if tensor.device == self.devices[home] else tensor.to(self.devices[home])
-
-    def _check_shapes(self, situation: Situation) -> None:
-        planned = self._input_shapes
-        shapes = {name: tuple(tensor.shape) for name, tensor in situation.inputs}
-        # An exported program has other names for nested inputs.
-        if shapes != planned and (
-            shapes.keys() == planned.keys() or [*shapes.values()] != [*planned.values()]
-        ):
-            was, now = (", ".join(f"{key} {it}" for key, it in side.items()) for side in (planned, shapes))
-            raise InputError(
-                f"The plan is for the inputs {was or '(none)'}, but got {now or '(none)'}. A scheduled "
-                "module runs only the shapes that it was planned for. Pad or drop odd batches, plan again "
-                "for these shapes, or plan with runtime='eager', which takes any."
-            )
-
-
-def _tensor_of(source: Source, situation: Situation) -> Tensor:
-    return situation.tensors[source.origin] if isinstance(source.origin, int) else source.origin
-
-
-def _assembled(trace: Trace, program: Program, situation: Situation, results: Sequence[Tensor]) -> Any:
-    """Set the attributes that the model's code sets, and return what it returns."""
-    tensors = dict(zip(program.outputs, results, strict=True))
-    caller = None if program.first_input is None else _tensor_of(program.first_input, situation).device
-
-    def tensor_for(mark: Tensor) -> Tensor:
-        value = trace.returned[id(mark)]
-        if value not in tensors:
-            tensors[value] = _tensor_of(next(it for it in trace.sources if it.value == value), situation)
-        return tensors[value]
-
-    for place, name, content in trace.stores:
-        setattr(
-            situation.modules[place], name, tensor_for(content) if isinstance(content, Tensor) else content
-        )
-
-    def output_for(mark: Tensor) -> Tensor:
-        tensor = tensor_for(mark)
-        if caller is not None and tensor.device != caller:
-            tensor = tensors[trace.returned[id(mark)]] = tensor.to(caller)
-        return tensor
-
-    return with_tensors_replaced(trace.output, output_for, {})
-
-
-class _Run:
-    """One call's forward pass, and then its backward pass."""
-
-    def __init__(self, executor: Executor, program: Program, links: Links) -> None:
-        self.program = program
-        self._executor, self._devices, self._links = executor, executor.devices, links
-        self._tape: dict[int, Any] = {}
-
-    def forward(self, sources: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        program, step = self.program, self._step()
-        modes = partial(_modes, program.with_grad, torch.is_inference_mode_enabled(), program.autocast)
-        if len(program.random_devices) > 1:
-            cpus = [device for device in program.random_devices if self._devices[device].type == "cpu"]
-            seeds = torch.randint(2**62, (len(cpus),), device="cpu").tolist()
-            step.generators = {device: DrawingFrom(seed) for device, seed in zip(cpus, seeds, strict=True)}
-        if program.with_grad:
-            with modes():
-                for start, tensor in zip(program.starts, sources, strict=True):
-                    _hold_source(step, start, tensor)
-        else:
-            for start, tensor in zip(program.starts, sources, strict=True):
-                step.slots[start.slot] = tensor
-        run_pass(step, program.forward, self._devices, self._executor.workers, modes)
-        results = tuple(step.slots[slot] for slot in program.outputs.values())
-        step.slots.clear()
-        step.edges.clear()
-        return tuple(tensor.detach() for tensor in results) if program.with_grad else results
-
-    def backward(self, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-        if torch.is_grad_enabled():
-            raise InputError(
-                "A scheduled module has no second derivative. Drop create_graph=True, or plan with "
-                "runtime='eager'."
-            )
-        if not self._tape:
-            raise InputError(
-                "The backward pass of this call has already run, and has freed its saved tensors. Call the "
-                "module again, or pass retain_graph=True the first time."
-            )
-        program, step = self.program, self._step()
-        step.keeps_tape = torch._C._autograd._get_current_graph_task_keep_graph()
-        for slot, gradient in zip(program.outputs.values(), gradients, strict=True):
-            step.slots[slot] = gradient
-        run_pass(
-            step, program.backward, self._devices, self._executor.workers, partial(_modes, False, False, None)
-        )
-        results = [step.slots[start.slot] for start in program.starts]
-        step.slots.clear()  # autograd copies a gradient that anything else still holds
         return results
 
-    def _step(self) -> Step:
-        slots = self.program.slots
-        return Step([None] * slots, self._links, edges=[None] * slots, tape=self._tape)
+    def _at_home(self, tensor: Tensor, start: Start) -> Tensor:
+        """A tensor that gets a new history is written to as a copy, whose history starts from the old."""
+        home, is_rewritten = self.devices[start.home], start.last_value is not None
+        return tensor if tensor.device == home and not is_rewritten else tensor.to(home, copy=True)
+
+    def _autocast_types(self) -> tuple[str, ...]:
+        """The same for every plan for the machine, so that they share their traces."""
+        return tuple(
+            sorted(filter(torch.amp.is_autocast_available, {"cpu", *(it.type for it in self.devices)}))
+        )
 
 
-def _hold_source(step: Step, start: Start, tensor: Tensor) -> None:
-    if start.is_differentiable:
-        hold(step, start.slot, tensor, as_leaf=not start.is_mutated)
-    else:
-        step.slots[start.slot] = tensor.detach() if start.is_mutated else tensor
+def _check_shapes(call: CallSignature, planned: dict[str, tuple[int, ...]]) -> None:
+    shapes = {name: tuple(tensor.shape) for name, tensor in call.inputs}
+    # An exported program has other names for nested inputs.
+    limits = [planned[name] for name in shapes] if shapes.keys() <= planned.keys() else [*planned.values()]
+    if len(limits) != len(shapes) or not all(map(_fits, shapes.values(), limits)):
+        was, now = (", ".join(f"{key} {it}" for key, it in side.items()) for side in (planned, shapes))
+        raise InputError(
+            f"The plan is for the inputs {was or '(none)'}, but got {now or '(none)'}. Larger or other "
+            "inputs may not fit in memory. Plan again for these, or plan with runtime='eager', which takes "
+            "any."
+        )
 
 
-class _Node(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, run: _Run, *sources: Tensor) -> tuple[Tensor, ...]:
-        ctx.run = run
-        ctx.set_materialize_grads(False)
-        results = run.forward(sources)
-        pairs = zip(results, run.program.differentiable_outputs, strict=True)
-        ctx.mark_non_differentiable(*(tensor for tensor, differentiable in pairs if not differentiable))
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *ctx.run.backward(gradients)
+def _fits(shape: tuple[int, ...], limit: tuple[int, ...]) -> bool:
+    """An input may lack leading dimensions, as one sample does."""
+    return len(shape) <= len(limit) and all(a <= b for a, b in zip(shape[::-1], limit[::-1], strict=False))
 
 
-_apply_node: Any = _Node.apply
+def _check_aliases(starts: Sequence[Start], tensors: Sequence[Tensor]) -> None:
+    """The trace does not know that a write to one of its sources changes another."""
+    if not any(start.is_mutated for start in starts):
+        return
+    by_storage = defaultdict(list)
+    for start, tensor in zip(starts, tensors, strict=True):
+        by_storage[id(storage_of(tensor))].append((start, tensor))
+    for sharers in by_storage.values():
+        for (one, first), (other, second) in combinations(sharers, 2):
+            if (one.is_mutated or other.is_mutated) and _overlap(first, second):
+                raise InputError(
+                    f"{one.source.names[0]} and {other.source.names[0]} share memory, and the model writes "
+                    "to one of them, which a scheduled module cannot follow. Make one a clone, or plan with "
+                    "runtime='eager'."
+                )
 
 
-@contextmanager
-def _modes(with_grad: bool, inference: bool, autocast: torch.dtype | None) -> Iterator[None]:
-    """Without multithreading, autograd runs a GPU op's backward on the thread that asks for it."""
-    with (
-        torch.inference_mode(inference),
-        torch.set_grad_enabled(with_grad),
-        torch.autograd.set_multithreading_enabled(False),
-        autocasting(autocast),
-    ):
-        yield
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    def span(tensor: Tensor) -> range:
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        start = int(tensor.storage_offset())
+        return range(start * tensor.itemsize, (start + last + 1) * tensor.itemsize if tensor.numel() else 0)
+
+    one, other = span(first), span(second)
+    return max(one.start, other.start) < min(one.stop, other.stop)

@@ -11,14 +11,14 @@ import torch
 from placer.runtime.scheduled.step import HOST, Queues, Step, Task
 from placer.runtime.scheduled.workers import Workers
 
-Modes = Callable[[], AbstractContextManager[object]]
+InModes = Callable[[], AbstractContextManager[object]]
 """Sets a thread's grad mode and autocast for the pass."""
 
 
 class _Lane:
     """One thread's share of a pass."""
 
-    def __init__(self, step: Step, lane: int, queues: Queues, modes: Modes) -> None:
+    def __init__(self, step: Step, lane: int, queues: Queues, modes: InModes) -> None:
         self._task: Task | None = None
         self.error: BaseException | None = None
         self.thread: int | None = None  # once it has begun
@@ -81,7 +81,7 @@ def _is_ready(task: Task, step: Step) -> bool:
 
 
 def run_pass(
-    step: Step, queues: Queues, devices: Sequence[torch.device], workers: Workers, modes: Modes
+    step: Step, queues: Queues, devices: Sequence[torch.device], workers: Workers, modes: InModes
 ) -> None:
     """Returns or raises only when no worker is busy with the pass any more."""
     on_cpus = {device: queue for device, queue in queues.items() if devices[device].type == "cpu"}

@@ -36,7 +36,7 @@ def lay_out(trace: Trace, record: PlanRecord) -> Layout:
     priorities: dict[int, int] = {}
     for index, name in enumerate(names):
         priorities[index] = positions.get(name, priorities.get(index - 1, -1))
-    needs = {index: _writers(trace, call.reads) | call.after for index, call in enumerate(trace.calls)}
+    needs = {at: _writers(trace, it.reads) | it.after | it.follows for at, it in enumerate(trace.calls)}
     forward = _ordered(needs, priorities)
 
     # A backward op that the plan lacks usually gets no gradient, so it is dealt with as soon as it can be.
@@ -60,7 +60,7 @@ def weight_homes(record: PlanRecord) -> dict[str, int]:
 
 def differentiated(trace: Trace, call: Call) -> list[int]:
     """The values that the call's backward may give a gradient to."""
-    reads = [call.bases.get(value, value) for value in call.reads] if call.with_grad else []
+    reads = [call.bases.get(value, value) for value in call.reads] if call.modes.with_grad else []
     renewed = [renewal.old for renewal in call.renewals if renewal.base is None]
     return [value for value in dict.fromkeys(reads + renewed) if trace.values[value].differentiable]
 
@@ -72,6 +72,7 @@ def _devices(
     calls, values = len(trace.calls), trace.values
     ties = [(index, calls + storage) for index, call in enumerate(trace.calls) for storage in call.mutates]
     ties += [(value.writer, calls + value.storage) for value in values if value.writer >= 0]
+    ties += [(index, earlier) for index, call in enumerate(trace.calls) for earlier in call.follows]
     sets = connected_sets(calls + len(values), ties).tolist()
     chosen: dict[int, int] = {}
     for source in trace.sources:
@@ -97,7 +98,7 @@ def _writers(trace: Trace, values: Iterable[int]) -> set[int]:
 
 def _backward_needs(trace: Trace) -> dict[int, set[int]]:
     """For each call that a gradient of the outputs can reach, the calls whose backward comes first."""
-    reached = {value for value in trace.returned.values() if trace.values[value].differentiable}
+    reached = {value for value in trace.results if trace.values[value].differentiable}
     needs: dict[int, set[int]] = {index: set() for index in _writers(trace, reached)}
     for index in reversed(range(len(trace.calls))):
         if index in needs:

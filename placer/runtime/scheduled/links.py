@@ -1,5 +1,7 @@
 """Copies between devices. Those from or to a CUDA GPU run on the link's own streams, beside the ops."""
 
+import threading
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
@@ -9,6 +11,9 @@ from torch import Tensor
 
 Streams = dict[tuple[int, int, int], "torch.cuda.Stream"]
 """By a link's source, its target, and the end that the stream is on."""
+
+BYTES_IN_FLIGHT = 2**26
+"""How far a thread may run ahead of a link. A larger copy waits for the ops before the previous copy."""
 
 
 class Parcel(NamedTuple):
@@ -26,6 +31,7 @@ class Links:
         self._compute = {device: torch.cuda.current_stream(devices[device]) for device in gpus}
         self._begun: dict[int, torch.cuda.Event] = {}
         self._uploads: list[torch.cuda.Event] = []  # of copies that read the caller's pinned memory
+        self._in_flight: defaultdict[object, deque[tuple[torch.cuda.Event, int]]] = defaultdict(deque)
 
     @contextmanager
     def issuing(self) -> Iterator[None]:
@@ -61,6 +67,9 @@ class Links:
             return Parcel(tensor.to(device, copy=volatile))
         self.select(on_gpus[0])  # or a worker's stream context would go back to GPU 0, and open it
         streams = {end: self._stream(source, target, end) for end in on_gpus}
+        in_flight = self._in_flight[source, target, threading.get_ident()]
+        while in_flight and tensor.nbytes + sum(size for _, size in in_flight) > BYTES_IN_FLIGHT:
+            in_flight.popleft()[0].synchronize()
         is_staged = tensor.is_cpu and (volatile or not tensor.is_pinned())
         if tensor.is_cuda and source in streams:
             written = self._compute[source].record_event() if fresh else self._begun[source]
@@ -74,6 +83,8 @@ class Links:
             copy = tensor.to(device, non_blocking=True, copy=True)
         # Between GPUs, torch copies on the source's stream and makes the target's wait for it.
         done = streams[on_gpus[-1]].record_event()
+        # A GPU's earlier copies give their memory back only when the ops that read them have run.
+        in_flight.append((self._compute[target].record_event() if target in streams else done, tensor.nbytes))
         if tensor.is_cpu and not is_staged:
             self._uploads.append(done)
         elif volatile and source in streams:

@@ -1,7 +1,7 @@
 """Makes the function that runs one call on its device, from the slots of its operands."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import nullcontext
 from operator import itemgetter
 from typing import Any
 
@@ -10,10 +10,10 @@ from torch import Tensor
 
 from placer.graph.torch_import.tensors import operands
 from placer.runtime.scheduled.differentiation import announce, announcer, hold, root_of
-from placer.runtime.scheduled.precision import autocasting
+from placer.runtime.scheduled.modes import in_modes
 from placer.runtime.scheduled.step import Step
 from placer.runtime.scheduled.stretches import Stretch
-from placer.runtime.scheduled.trace import Call, Here, Ref, Trace, Value
+from placer.runtime.scheduled.trace import Call, Form, Here, Ref, Trace
 
 SlotOf = Callable[[int], int]
 """A value's slot on the call's device."""
@@ -32,8 +32,8 @@ def forward_of(
     """`device` has the device's index too. `stretch` is None if the call's backward can never run."""
     call = trace.calls[index]
     invoke = _invoker(call, slot_of, device[1])
-    if (call.with_grad, call.autocast) != (trace.with_grad, trace.autocast) or call.is_random:
-        invoke = _in_own_modes(invoke, trace, call, device[0])
+    if call.modes != trace.modes or call.is_random:
+        invoke = _in_own_modes(invoke, call, device[0])
     results, slots = _results(invoke, trace, call, slot_of), [slot_of(value) for value in call.writes]
     if stretch is None:
         return _untaped(results, slots)
@@ -71,8 +71,8 @@ def _untaped(results: Callable[[Step], list[Tensor]], slots: list[int]) -> Calla
 
 def _results(invoke: _Invoke, trace: Trace, call: Call, slot_of: SlotOf) -> Callable[[Step], list[Tensor]]:
     """A function that makes the call and gives a tensor for each of `call.writes`."""
-    values = [(place, trace.values[value]) for place, value in call.results.items()]
-    to_settle = any(value.contiguous or value.dtype or value.cloned for _, value in values)
+    forms = [(place, trace.values[value].form) for place, value in call.results.items()]
+    to_settle = any(form != Form() for _, form in forms)
     if list(call.results) == [0] and not call.mutates and not to_settle:
 
         def only_result(step: Step) -> list[Tensor]:
@@ -92,7 +92,7 @@ def _results(invoke: _Invoke, trace: Trace, call: Call, slot_of: SlotOf) -> Call
         for view, base in bases:  # so that autograd sees the write as one to the base
             slots[view] = _same_part(slots[base], slots[view])
         tensors = operands(invoke(step))
-        return [_settled(tensors[place], value) for place, value in values] + [
+        return [form.given_to(tensors[place]) for place, form in forms] + [
             slots[old] if base is None else _same_part(slots[base], slots[old]) for old, base in renewals
         ]
 
@@ -101,14 +101,6 @@ def _results(invoke: _Invoke, trace: Trace, call: Call, slot_of: SlotOf) -> Call
 
 def _same_part(base: Tensor, view: Tensor) -> Tensor:
     return base.as_strided(view.shape, view.stride(), view.storage_offset())
-
-
-def _settled(tensor: Tensor, value: Value) -> Tensor:
-    if value.dtype and tensor.dtype != value.dtype:
-        tensor = tensor.to(value.dtype)
-    if value.cloned:
-        tensor = tensor.clone()
-    return tensor.contiguous() if value.contiguous else tensor
 
 
 def _invoker(call: Call, slot_of: SlotOf, device: torch.device) -> _Invoke:
@@ -147,17 +139,10 @@ def _filler(template: Any, slot_of: SlotOf, device: torch.device) -> Callable[[l
     return filled if holes else None
 
 
-def _in_own_modes(invoke: _Invoke, trace: Trace, call: Call, device: int) -> _Invoke:
-    has_own_grad_mode, has_own_autocast = call.with_grad != trace.with_grad, call.autocast != trace.autocast
-
+def _in_own_modes(invoke: _Invoke, call: Call, device: int) -> _Invoke:
     def run(step: Step) -> Any:
-        with ExitStack() as stack:
-            if has_own_grad_mode:
-                stack.enter_context(torch.set_grad_enabled(call.with_grad))
-            if has_own_autocast:
-                stack.enter_context(autocasting(call.autocast))
-            if call.is_random and device in step.generators:
-                stack.enter_context(step.generators[device])
+        draws = step.draws.get(device, nullcontext) if call.is_random else nullcontext
+        with in_modes(call.modes), draws():
             return invoke(step)
 
     return run

@@ -4,20 +4,21 @@ Transfers sit where the simulator has them: behind an activation's writer, befor
 weight or an input, and behind the last op of a device that adds to a gradient.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
+from itertools import chain, count
 
 import torch
 
 from placer.runtime.scheduled.differentiation import add_gradient, hold, run_backward
 from placer.runtime.scheduled.layout import Layout
+from placer.runtime.scheduled.links import Parcel
 from placer.runtime.scheduled.ops import forward_of
 from placer.runtime.scheduled.step import HOST, Queues, Step, Task
 from placer.runtime.scheduled.stretches import find_stretches
-from placer.runtime.scheduled.trace import Source, Trace
+from placer.runtime.scheduled.trace import Modes, Source, Trace
 
 
 @dataclass(frozen=True)
@@ -28,18 +29,18 @@ class Start:
     slot: int
     home: int
     is_mutated: bool
+    last_value: int | None  # if autograd sees a write to it
     is_differentiable: bool
 
 
 @dataclass(frozen=True)
 class Program:
-    with_grad: bool
-    autocast: torch.dtype | None
+    modes: Modes
     slots: int
     forward: Queues
     backward: Queues
     starts: list[Start]
-    outputs: dict[int, int]  # slots by value, without the sources that are returned as they are
+    outputs: dict[int, int]  # slots by value
     differentiable_outputs: list[bool]
     first_input: Source | None
     random_devices: list[int]
@@ -89,12 +90,15 @@ class _Compiler:
         self._sources = {source.value: source for source in trace.sources}
         self._last_mutator = {it: index for index, call in enumerate(trace.calls) for it in call.mutates}
         homes, first = layout.homes, layout.first_input
-        stored = {trace.returned.get(id(store.content)) for store in trace.stores}
         self._destinations = {
-            value: homes[value] if first is None or value in stored else homes[first]
-            for value in trace.returned.values()
-            if value not in self._sources
+            value: homes[first] if first is not None and value in trace.returned else homes[value]
+            for value in trace.results
         }
+        self._readers = Counter(
+            (value, device)
+            for call, device in zip(trace.calls, layout.devices, strict=True)
+            for value in call.reads
+        )
         self._lanes = [index if device.type == "cpu" else HOST for index, device in enumerate(devices)]
         self._seeds = {
             it: device for it, device in self._destinations.items() if trace.values[it].differentiable
@@ -112,8 +116,7 @@ class _Compiler:
         start_slots = {start.slot for start in starts}
         random = {device for call, device in zip(trace.calls, layout.devices, strict=True) if call.is_random}
         return Program(
-            with_grad=trace.with_grad,
-            autocast=trace.autocast,
+            modes=trace.modes,
             slots=len(self._slots),
             forward=forward.queues(start_slots | set(outputs.values())),
             backward=backward.queues(start_slots),
@@ -128,7 +131,8 @@ class _Compiler:
     def _start(self, source: Source) -> Start:
         home, facts = self._layout.homes[source.value], self._trace.values[source.value]
         is_mutated = facts.storage in self._last_mutator
-        return Start(source, self._slot(source.value, home), home, is_mutated, facts.differentiable)
+        slot, last_value = self._slot(source.value, home), self._trace.rewritten.get(source.value)
+        return Start(source, slot, home, is_mutated, last_value, facts.differentiable)
 
     def _slot(self, value: int, device: int) -> int:
         return self._slots.setdefault((value, device), len(self._slots))
@@ -196,12 +200,31 @@ class _Compiler:
             step.parcels[transfer] = step.links.send(tensor, source, target, fresh=fresh, volatile=volatile)
             step.bells[lane].put(None)
 
-        tasks.add(sender, label, run, [slot])
+        tasks.add(sender, label, run, [slot], self._ask_for_room(tasks, label, sender, target))
+        return transfer
+
+    def _ask_for_room(self, tasks: _Pass, label: str, sender: int, target: int) -> int | None:
+        """A copy takes an accelerator's memory only once that has come this far in the order, as was planned.
+
+        Returns the empty transfer by which it says so.
+        """
+        if sender == target or self._lanes[target] != HOST:
+            return None
+        transfer, lane = next(self._transfers), self._lanes[sender]
+
+        def run(step: Step) -> None:
+            step.parcels[transfer] = Parcel(None)
+            if lane != HOST:
+                step.bells[lane].put(None)
+
+        tasks.add(target, label, run, [])
         return transfer
 
     def _receive_value(self, tasks: _Pass, value: int, device: int, transfer: int) -> None:
         slot, differentiable = self._slot(value, device), self._trace.values[value].differentiable
-        as_leaf = value in self._sources
+        # A leaf lives until its readers' backward, so only a copy that autocast can cast once for all is one.
+        is_cast = self._trace.modes.autocast.dtype is not None
+        as_leaf = value in self._sources and is_cast and self._readers[value, device] > 1
 
         def run(step: Step) -> None:
             tensor = step.slots[slot] = step.links.receive(step.parcels.pop(transfer), device)
@@ -215,12 +238,20 @@ class _Compiler:
         layout, tasks = self._layout, _Pass()
         parts: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # transfers and their sources
 
+        adders = defaultdict(set, {value: {device} for value, device in self._seeds.items()})
+        for stretch in self._stretches:
+            for value in chain.from_iterable(stretch.outgoing.values()):
+                adders[value].add(layout.devices[stretch.calls[0]])
+
         def send_home(value: int, device: int) -> None:
             home = layout.homes[value]
             label = self._copy_label(f"the gradient of {self._described(value)}", device, home)
             parts[value].append(
                 (self._send(tasks, label, value, (device, home), device, True, False), device)
             )
+            # An accelerator has room for the sum, but not for parts that wait to be added.
+            if self._lanes[home] == HOST and len(adders[value]) > 1:
+                self._receive_gradient(tasks, value, parts.pop(value))
 
         added_to = {(value, layout.devices[it.calls[0]]) for it in self._stretches for value in it.sent}
         for value, device in self._seeds.items():
@@ -246,12 +277,13 @@ class _Compiler:
         home = self._layout.homes[value]
         slot = self._slot(value, home)
 
-        def run(transfer: int, step: Step) -> None:
-            add_gradient(step, slot, step.links.receive(step.parcels.pop(transfer), home))
+        def run(transfer: int, is_copy: bool, step: Step) -> None:
+            add_gradient(step, slot, step.links.receive(step.parcels.pop(transfer), home), is_own=is_copy)
 
         for transfer, source in parts:
             label = self._copy_label(f"the gradient of {self._described(value)}", source, home)
-            tasks.add(home, label, partial(run, transfer), [slot], transfer)
+            is_copy = self._devices[source] != self._devices[home]
+            tasks.add(home, label, partial(run, transfer, is_copy), [slot], transfer)
 
     def _described(self, value: int) -> str:
         if value in self._sources:

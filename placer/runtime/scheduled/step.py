@@ -1,12 +1,12 @@
 """The state of one run of a program, and the tasks that act on it."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any
 
 from placer.runtime.scheduled.links import Links, Parcel
-from placer.runtime.scheduled.randomness import DrawingFrom
 
 HOST = -1
 """The lane of the calling thread, which serves all accelerators. A CPU device's lane is its own index."""
@@ -22,7 +22,7 @@ class Step:
     tape: dict[int, Any]  # by call: what its backward needs
     keeps_tape: bool = False
     sums: set[int] = field(default_factory=set)  # the slots whose gradient no one else holds
-    generators: dict[int, DrawingFrom] = field(default_factory=dict)  # by device
+    draws: dict[int, Callable[[], AbstractContextManager[object]]] = field(default_factory=dict)  # by device
     parcels: dict[int, Parcel] = field(default_factory=dict)  # by transfer, from its start to its arrival
     bells: dict[int, SimpleQueue[None]] = field(default_factory=dict)  # by lane
     inside: dict[int, str] = field(default_factory=dict)  # by thread: the op of a stretch that is running

@@ -3,17 +3,22 @@
 A *value* is a tensor between two writes to its storage. Values are numbered from 0.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from placer.torch_compat import SavedTensorHooks
+
+if TYPE_CHECKING:
+    from placer.runtime.scheduled.effects import Outcome
+
 
 @dataclass(frozen=True, slots=True)
 class Ref:
-    """Stands for a value in a call's arguments."""
+    """Stands for a value in a call's arguments. In an event's, it stands for a tensor."""
 
     value: int
 
@@ -22,16 +27,58 @@ class Here:
     """The class itself stands for the device that the call runs on, in its arguments."""
 
 
+def filled(template: Any, fill: Callable[[Any], Any]) -> Any:
+    """A call's arguments, with `fill` of each item that is no container."""
+    if type(template) is slice:
+        return slice(*filled([template.start, template.stop, template.step], fill))
+    if type(template) is dict:
+        return {key: filled(item, fill) for key, item in template.items()}
+    if isinstance(template, tuple | list) and not isinstance(template, torch.Size):
+        return (list if isinstance(template, list) else tuple)(filled(item, fill) for item in template)
+    return fill(template)
+
+
+class Autocast(NamedTuple):
+    """One setting for all of a plan's types of device."""
+
+    device_types: tuple[str, ...]
+    dtype: torch.dtype | None
+
+
+class Modes(NamedTuple):
+    """The blocks that a call is made in."""
+
+    with_grad: bool
+    autocast: Autocast
+    hooks: SavedTensorHooks | None = None  # the model's own
+
+
+@dataclass(slots=True)
+class Form:
+    """What the model's code made sure of in a result, with calls that had nothing to do in the trace.
+
+    A `contiguous` or a cast may have work on a device whose kernels give other results. And a call that made
+    a copy may make none, which matters if the result is then written to.
+    """
+
+    contiguous: bool = False
+    dtype: torch.dtype | None = None
+    cloned: bool = False
+
+    def given_to(self, tensor: Tensor) -> Tensor:
+        if self.dtype and tensor.dtype != self.dtype:
+            tensor = tensor.to(self.dtype)
+        if self.cloned:
+            tensor = tensor.clone()
+        return tensor.contiguous() if self.contiguous else tensor
+
+
 @dataclass(slots=True)
 class Value:
     storage: int  # the first value in the same memory
     writer: int  # a call, or -1 for a source
     differentiable: bool
-    # A `contiguous` or a cast that had nothing to do may have on a device whose kernels give other results.
-    contiguous: bool = False
-    dtype: torch.dtype | None = None
-    # And one that made a copy may make none. That matters if the result is then written to.
-    cloned: bool = False
+    form: Form = field(default_factory=Form)
 
 
 class Source(NamedTuple):
@@ -40,7 +87,7 @@ class Source(NamedTuple):
     value: int
     names: tuple[str, ...]
     is_input: bool
-    origin: int | Tensor  # its place among `Situation.tensors`, or a tensor from outside the model
+    origin: int | Tensor  # its place in the call's state, or a tensor from outside that
 
 
 class Renewal(NamedTuple):
@@ -53,40 +100,38 @@ class Renewal(NamedTuple):
 
 @dataclass(slots=True)
 class Call:
-    names: list[str]  # its op's; for a custom autograd function, those of the ops inside it
+    names: list[str]  # its op's; for a checkpoint or a custom autograd function, those of the ops inside it
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     reads: list[int]
-    with_grad: bool
-    autocast: torch.dtype | None
-    is_random: bool
+    modes: Modes
+    is_random: bool  # whether it draws from its device's own generator
     results: dict[int, int] = field(default_factory=dict)  # values, by place among the result's tensors
     mutates: set[int] = field(default_factory=set)  # storages
     bases: dict[int, int] = field(default_factory=dict)  # of the views that it writes through
     renewals: list[Renewal] = field(default_factory=list)
-    after: set[int] = field(default_factory=set)  # calls that must see the storage before it changes
+    after: set[int] = field(default_factory=set)  # calls that must see a storage before it changes
+    follows: set[int] = field(default_factory=set)  # calls that drew from its generators, on the same device
 
     @property
     def writes(self) -> list[int]:
         return [*self.results.values(), *(renewal.new for renewal in self.renewals)]
 
 
-class Store(NamedTuple):
-    """An attribute that the run set."""
-
-    module: int  # its place among `Situation.modules`
-    name: str
-    content: object
-
-
 @dataclass(frozen=True, eq=False)
 class Trace:
-    with_grad: bool
-    autocast: torch.dtype | None
+    modes: Modes
     values: list[Value]
     sources: list[Source]
     calls: list[Call]
-    output: object  # holds tensors with no data, which `returned` explains
-    stores: list[Store]  # so do these
-    returned: Mapping[int, int]  # values, by the `id` of the tensor that stands for each
+    outcome: "Outcome"
+    outputs: dict[int, int]  # the values that outlive the call, by the tensor's number in `outcome`
+    returned: set[int]  # those of them that go to the caller. The model keeps the rest
+    rewritten: dict[int, int]  # for a source with a write that autograd saw, its last value
+    is_repeatable: bool  # whether it holds for another call with the same signature
+
+    @property
+    def results(self) -> list[int]:
+        """All the values that a run has to give."""
+        return list(dict.fromkeys([*self.outputs.values(), *self.rewritten.values()]))

@@ -1,33 +1,35 @@
-"""Turns each torch call of a run into a `Call`, under the name that the importer gives its op."""
+"""Turns each torch call of a run into an `Event`, under the name that the importer gives its op."""
 
-import threading
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch._ops import HigherOrderOperator
-from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
-from torch.autograd.function import _SingleLevelFunction
+from torch import Generator, Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import CheckpointFunction
-from torch.utils.weak import WeakIdKeyDictionary
 
-from placer.errors import InputError
+from placer import torch_compat as compat
 from placer.graph.graph import Only
 from placer.graph.torch_import.known_values import MaskKeepingStandIns
 from placer.graph.torch_import.names import function_name, op_name
 from placer.graph.torch_import.stand_ins import StandIns, on_cpu
 from placer.graph.torch_import.tensors import operands, storage_of
-from placer.graph.torch_import.work import AtenWatcher, Work
+from placer.graph.torch_import.work import AtenWatcher, Work, mutated_by
+from placer.runtime.autocast import SharedAutocast, settings_of
 from placer.runtime.scheduled import portable
-from placer.runtime.scheduled.randomness import seedable
-from placer.runtime.scheduled.trace import Call, Ref, Renewal, Source, Value
+from placer.runtime.scheduled.bypasses import EXPOSES_MEMORY, with_traced_results
+from placer.runtime.scheduled.events import Event
+from placer.runtime.scheduled.functions import CustomFunction, FunctionRun, keeps_random_state
+from placer.runtime.scheduled.modes import in_modes
+from placer.runtime.scheduled.numbering import Numbering
+from placer.runtime.scheduled.randomness import GeneratorWatch, drawing_with, seedable
+from placer.runtime.scheduled.recomputation import Recorded, ReentrantCheckpoint
+from placer.runtime.scheduled.trace import Autocast, Here, Modes, Ref, filled
 
 _CASTS = {"to", "type_as", "type", "float", "half", "bfloat16"}
 _MAY_COPY = {"contiguous", "reshape", "flatten", "ravel"}
@@ -38,259 +40,283 @@ _ACT_ON_AUTOGRAD = {"backward", "grad", "register_hook", "retain_grad"}
 class _Running:
     """The call that is being made."""
 
-    names: list[str]
     work: Work = field(default_factory=Work)
     is_random: bool = False
 
 
 class _Watcher(AtenWatcher):
-    def __init__(self, stand_ins: StandIns) -> None:
+    def __init__(self, stand_ins: StandIns, generators: GeneratorWatch) -> None:
         super().__init__(stand_ins, lambda: (self.running.work, Only.ANYWHERE) if self.running else None)
         self.running: _Running | None = None
+        self.is_dispatching = False
+        self._generators = generators
 
     def __torch_dispatch__(
         self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        if self.running and seedable(func):
+        if self.running and not self.running.is_random and seedable(func):
             self.running.is_random = True
-        return super().__torch_dispatch__(func, types, args, kwargs)
+            self._generators.seed_of(torch.default_generator)  # refuses if it has been set
+        self.is_dispatching = True
+        try:
+            return super().__torch_dispatch__(func, types, args, kwargs)
+        finally:
+            self.is_dispatching = False
 
 
 class Tracer(TorchFunctionMode):
-    """Calls made `with tracer.watcher, tracer.custom_functions(), tracer:` are added to `calls`."""
+    """Calls made `with tracer.recording():` are added to `recorded`.
 
-    def __init__(self, stand_ins: StandIns, with_grad: bool, autocast: torch.dtype | None) -> None:
+    An aten op that compiled code calls, such as TorchScript, reaches it too, but from below autograd.
+    """
+
+    def __init__(
+        self, stand_ins: StandIns, numbering: Numbering, generators: GeneratorWatch, autocast: Autocast
+    ) -> None:
         super().__init__()
-        self.values: list[Value] = []
-        self.sources: list[Source] = []
-        self.calls: list[Call] = []
-        self.modules = [""]  # the paths of those that are running, innermost last
-        self.outsiders: dict[int, tuple[str, int | Tensor]] = {}  # attributes' names and origins, by `id`
-        self.has_checkpoints = False
-        self.watcher = _Watcher(stand_ins)
-        self._stand_ins = stand_ins
-        self._with_grad = with_grad
-        self._autocast = autocast
+        self.recorded: list[Recorded] = []
+        self.bypassing: list[str] = []  # the modules with a custom function that computes outside torch
+        self._stand_ins, self._numbering, self._generators = stand_ins, numbering, generators
+        self._is_fake = stand_ins.fake_mode is not None
+        self._watcher = _Watcher(stand_ins, generators)
+        self._device_types = autocast.device_types
+        self._autocast = SharedAutocast(autocast.device_types)
         self._occurrences: Counter[tuple[str, str]] = Counter()
-        self._constants = 0
-        # A tensor keeps the number of its first value. The tables below lead from that to the rest.
-        self._numbers = WeakIdKeyDictionary()
-        self._storages = WeakIdKeyDictionary()
-        self._latest: dict[int, int] = {}
-        self._bases: dict[int, int] = {}  # the tensor that autograd follows for a view
-        self._last_mutator: dict[int, int] = {}  # by storage
-        self._readers: defaultdict[int, set[int]] = defaultdict(set)  # by storage, since its last write
-        self._last_rebaser: dict[int, int] = {}  # by base: the last write that autograd saw
-
-    def add_source(self, stand_in: Tensor, name: str, origin: int | Tensor, *, is_input: bool) -> None:
-        if stand_in not in self._numbers:
-            self.sources.append(Source(self._add(stand_in, -1), (name,), is_input, origin))
-            return
-        for place, source in enumerate(self.sources):
-            if source.value == self._numbers[stand_in]:
-                self.sources[place] = source._replace(names=(*source.names, name))
-
-    def value_of(self, tensor: Tensor) -> int:
-        return self._current(self._numbers[self._adopt(tensor)])
+        self._may_be_copies: set[int] = set()
+        self._function: FunctionRun | None = None
+        self._checkpoints: list[ReentrantCheckpoint] = []
+        # Each block of hooks for saved tensors is given ours, so that nothing is recomputed or packed here.
+        self._blocks: dict[object, tuple[object, compat.SavedTensorHooks | None]] = {}
 
     @contextmanager
-    def custom_functions(self) -> Iterator[None]:
-        """No mode sees `Function.apply`, so this steps in where it passes to its base class."""
-        thread, base = threading.get_ident(), _SingleLevelFunction
-
-        def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() != thread or self.watcher.running:
-                return super(base, cls).apply(*args, **kwargs)  # type: ignore[misc]
-            if cls is CheckpointFunction:
-                self.has_checkpoints = True
-                return args[0](*args[2:])
-            with torch._C.DisableTorchFunction():
-                return self._record(cls.__name__, (cls.apply, args, kwargs), is_region=True)
-
-        base.apply = classmethod(apply)  # type: ignore[attr-defined]
+    def recording(self) -> Iterator[None]:
+        self._autocast.follow()
         try:
-            yield
+            with self._watcher, saved_tensors_hooks(*self._new_hooks(None, is_checkpoint=False)), self:
+                yield
+            self._end_function()
         finally:
-            del base.apply  # type: ignore[attr-defined]
+            self._autocast.close()
+
+    def rerun_checkpoints(self) -> None:
+        """Record what the backward pass of each reentrant checkpoint runs, which differs in its grad mode."""
+        outer, numbering = self.recorded, self._numbering
+        while self._checkpoints:
+            checkpoint, self.recorded = self._checkpoints.pop(), []
+            numbering.modules[:] = checkpoint.modules
+            with in_modes(checkpoint.modes), self.recording():
+                output = checkpoint.function(*checkpoint.arguments)
+            outputs = enumerate(output if isinstance(output, tuple) else (output,))
+            results = {at: self.number_of(it) for at, it in outputs if isinstance(it, Tensor)}
+            checkpoint.set_rerun(self.recorded, results)
+        self.recorded = outer
+
+    def number_of(self, tensor: Tensor) -> int:
+        tensor = self._numbering.adopt(tensor)
+        self._numbering.check_history(tensor)
+        return self._numbering[tensor]
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         name, kwargs = function_name(func), kwargs or {}
+        is_below_autograd = self._watcher.is_dispatching
+        # The watcher looks at tensors, and autograd detaches those that it saves.
+        is_operator = isinstance(func, compat.OpOverload) and func.namespace != "prim"
+        if is_below_autograd and (name == "detach" or not is_operator):
+            return func(*args, **kwargs)
         if name in ("cuda", "pin_memory"):
             return args[0]
         args, kwargs = on_cpu(name, args, kwargs)
         if isinstance(self._stand_ins, MaskKeepingStandIns):
             self._stand_ins.known.check(name, operands(args))
-        if running := self.watcher.running:
-            running.names.append(self._next_name(name))
-            return func(*args, **kwargs)
-        self._check(name, func)
-        return self._record(name, (func, tuple(args), dict(kwargs)), is_region=False)
+        self._autocast.follow()
+        with self._autocast.for_every_type():
+            checkpoint, hooks = self._block()
+            dtype = settings_of(["cpu"])["cpu"]
+            modes = Modes(torch.is_grad_enabled(), Autocast(self._device_types, dtype), hooks)
+            self._follow_functions(modes, checkpoint)
+            self._check(name, func)
+            key = self._numbering.modules[-1], name
+            event = Event([op_name(*key, self._occurrences[key])], func, tuple(args), dict(kwargs), [], modes)
+            event.checkpoint = checkpoint
+            self._occurrences[key] += 1
+            try:
+                return self._record(name, event, is_below_autograd)
+            finally:
+                if self._function:
+                    self._function.next_node = compat.next_node_number()
 
     def _check(self, name: str, function: Any) -> None:
         accessor = getattr(function, "__name__", "")
-        if isinstance(function, HigherOrderOperator) or torch._C._are_functorch_transforms_active():
-            problem = f"calls {name} as or inside a transform, such as vmap or cond"
-        elif name in _ACT_ON_AUTOGRAD and accessor != "__get__":
-            problem = f"uses a tensor's {name} in its forward pass"
-        elif accessor == "__set__" and name == "data":
-            problem = "assigns to a tensor's .data"
-        else:
-            return
-        raise InputError(
-            f"The module {self.modules[-1]!r} {problem}, which cannot be run op by op. "
-            "Plan with runtime='eager'."
+        if isinstance(function, compat.HigherOrderOperator) or compat.is_in_transform():
+            raise self._numbering.refusal(f"calls {name} as or inside a transform, such as vmap or cond")
+        if name in _ACT_ON_AUTOGRAD and accessor != "__get__" and not self._function:
+            raise self._numbering.refusal(f"uses a tensor's {name} in its forward pass")
+        if accessor == "__set__" and name == "data" and not self._function:
+            raise self._numbering.refusal("assigns to a tensor's .data")
+
+    def _block(self) -> tuple[object, compat.SavedTensorHooks | None]:
+        """The checkpoint that the call is in, and the model's own hooks for saved tensors."""
+        hooks = compat.saved_tensor_hooks()
+        if hooks is not None and hooks[0] not in self._blocks:
+            hooks = self._new_hooks(hooks, is_checkpoint=compat.checkpoint_hooks() is not None)
+            compat.continue_with_hooks(hooks)
+        return self._blocks[hooks[0]] if hooks else (None, None)
+
+    def _new_hooks(
+        self, own: compat.SavedTensorHooks | None, *, is_checkpoint: bool
+    ) -> compat.SavedTensorHooks:
+        def pack(tensor: Tensor) -> Tensor:
+            if self._function and not self._watcher.running:
+                self._function.saved.append(tensor)
+            with compat.without_torch_function():
+                return tensor.detach()  # a node that held its own output would never be freed
+
+        self._blocks[pack] = (object(), None) if is_checkpoint else (None, own)
+        return pack, lambda saved: saved
+
+    def _follow_functions(self, modes: Modes, checkpoint: object) -> None:
+        """Each function makes a node as it starts, whether it follows another or is inside it."""
+        run, is_inside = (
+            self._function,
+            compat.is_in_custom_function() and not torch.is_inference_mode_enabled(),
         )
+        if run and not (
+            is_inside and (run.next_node == compat.next_node_number() or not run.node(self._numbering))
+        ):
+            self._end_function()
+        if is_inside and not self._function:
+            self._function = FunctionRun(modes, checkpoint, [*self._numbering.modules])
 
-    def _next_name(self, kind: str) -> str:
-        key = self.modules[-1], kind
-        self._occurrences[key] += 1
-        return op_name(*key, self._occurrences[key] - 1)
+    def _end_function(self) -> None:
+        run, self._function = self._function, None
+        if run is None:
+            return
+        node = run.node(self._numbering)
+        is_checkpoint = node is not None and compat.function_of(node) is CheckpointFunction
+        with compat.without_dispatch_modes():
+            if not is_checkpoint and (run.bypasses_torch or (node is not None and keeps_random_state(node))):
+                if self._is_fake:
+                    raise NotImplementedError("only a real run has the results of this function")
+                self.bypassing.append(run.modules[-1])
+                run.events, run.event_nodes = [with_traced_results(run, self._numbering.facts)], []
+        if node is None:
+            self.recorded += run.events
+            return
+        # Functions that came just before, and that needed no gradient, left no sign of their end.
+        earlier = sum(number <= compat.node_number(node) for number in run.event_nodes)
+        self.recorded += run.events[:earlier]
+        del run.events[:earlier]
+        with compat.without_dispatch_modes():
+            function = (ReentrantCheckpoint if is_checkpoint else CustomFunction)(run, node, self._numbering)
+        self.recorded.append(function)
+        if isinstance(function, ReentrantCheckpoint):
+            self._checkpoints.append(function)
 
-    def _record(self, kind: str, invocation: portable.Invocation, *, is_region: bool) -> Any:
-        """A region is a custom autograd function: one call here, and an op for each inner call in a graph."""
-        function, args, kwargs = invocation
-        if not all(tensor in self._numbers for tensor in operands((args, kwargs))):
-            args, kwargs = pytree.tree_map_only(Tensor, self._adopt, (args, kwargs))
-        running = self.watcher.running = _Running([self._next_name(kind)])
+    def _record(self, kind: str, event: Event, is_below_autograd: bool) -> Any:
+        """Make the call, and keep the event unless it only read metadata."""
+        numbering, run = self._numbering, self._function
+        function, args, kwargs = event.function, event.args, event.kwargs
+        is_constant = (
+            run is not None and kind == "lift_fresh"
+        )  # as from NumPy, and maybe the function's output
+        if not (is_constant or all(tensor in numbering for tensor in operands((args, kwargs)))):
+            args, kwargs = compat.tree_map_only(Tensor, numbering.adopt, (args, kwargs))
+        if not is_constant:
+            self._note_reads(operands((args, kwargs)))
+        own = next((it for it in (*args, *kwargs.values()) if isinstance(it, Generator)), None)
+        own = None if own is torch.default_generator else own
+        seed = self._generators.seed_of(own) if own else None
+        running = self._watcher.running = _Running()
         try:
-            with torch._C._EnableTorchFunction() if is_region else nullcontext():
-                result = function(*args, **kwargs)
+            result = function(*args, **kwargs)
         finally:
-            self.watcher.running = None
+            self._watcher.running = None
+        if is_below_autograd:
+            running.work.mutated = {id(storage_of(it)) for it in mutated_by(function, args, kwargs)}
+            running.is_random = seedable(function) is not None
+        if own or running.is_random:
+            self._generators.drew(own or torch.default_generator)
+
         tensors = operands(result)
-        is_new = any(tensor not in self._numbers for tensor in tensors)
         escapes = kind in portable.READS_VALUES and not tensors
-        if not (is_new or escapes or running.work.kernels or running.work.mutated):
+        if run:
+            is_compiled = is_below_autograd and not (is_constant or function.is_view)  # type: ignore[attr-defined]
+            run.bypasses_torch |= kind in EXPOSES_MEMORY or (not self._is_fake and (escapes or is_compiled))
+        is_new = any(tensor not in numbering for tensor in tensors)
+        sets_tensor = run is not None and (kind == "requires_grad_" or function.__name__ == "__set__")
+        if not (is_new or escapes or sets_tensor or running.work.kernels or running.work.mutated):
             if isinstance(result, Tensor):
-                self._note_idle(kind, result, kwargs)
+                self._note_idle(kind, result, kwargs, event.modes)
             return result
-        if not is_region:
-            with unset_fake_temporarily():
+        with compat.unset_fake_temporarily():
+            if is_constant:
+                function, args, kwargs = partial(args[0].clone().to, copy=True), (Here,), {}
+            elif not is_below_autograd or "device" in kwargs:
                 function, args, kwargs = portable.portable(kind, (function, args, kwargs), result)
+        if own:
+            function, event.generators = partial(drawing_with, function, own, seed), {id(own)}
         if escapes:
             function = portable.expecting_value(function, result)
-        elif self._stand_ins.fake_mode is None:
+        elif not self._is_fake:
             function = portable.expecting_shapes(function, [tensor.shape for tensor in tensors])
-        self._add_call(running, (function, args, kwargs), tensors)
+        event.function, event.args, event.kwargs = function, args, kwargs
+        event.is_random = running.is_random and not own
+        self._add(kind, event, running.work, tensors, is_below_autograd)
         return result
 
-    def _note_idle(self, kind: str, tensor: Tensor, kwargs: Mapping[str, Any]) -> None:
+    def _note_reads(self, tensors: list[Tensor]) -> None:
+        run = self._function
+        for tensor in tensors:
+            if run is None:
+                self._numbering.check_history(tensor)
+            elif (number := self._numbering[tensor]) not in run.tensors:
+                self._numbering.check_history(tensor)
+                run.tensors[number] = tensor
+                if not self._is_fake:
+                    run.values_before[number] = tensor.detach().clone()
+
+    def _note_idle(self, kind: str, tensor: Tensor, kwargs: Mapping[str, Any], modes: Modes) -> None:
         """The call returned its argument, which another device may give other strides or another dtype."""
-        value = self.values[self._latest[self._numbers[tensor]]]
+        form = self._numbering.facts[self._numbering[tensor]].form
         if kind == "contiguous" and not kwargs:
-            value.contiguous = True
-        elif kind in _CASTS and self._autocast:
-            value.dtype = tensor.dtype
+            form.contiguous = True
+        elif kind in _CASTS and (modes.autocast.dtype or self._autocast.shared):
+            form.dtype = tensor.dtype
 
-    def _add_call(self, running: _Running, invocation: portable.Invocation, results: list[Tensor]) -> None:
-        function, args, kwargs = invocation
-        index = len(self.calls)
+    def _add(
+        self, kind: str, event: Event, work: Work, results: list[Tensor], is_below_autograd: bool
+    ) -> None:
+        numbering, run, with_grad = self._numbering, self._function, event.modes.with_grad
         inputs: list[Tensor] = []
-        args, kwargs = self._template(args, inputs), self._template(kwargs, inputs)
-        reads = list(dict.fromkeys(map(self.value_of, inputs)))
-        modes = torch.is_grad_enabled(), self._precision()
-        call = Call(running.names, function, args, kwargs, reads, *modes, running.is_random)
-        self.calls.append(call)
-        hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-        if hooks and getattr(hooks[0], "__module__", "") == CheckpointFunction.__module__:
-            self.has_checkpoints = True
-        written = [tensor for tensor in inputs if id(storage_of(tensor)) in running.work.mutated]
-        if written:
-            self._note_writes(index, written)
-        for value in reads:
-            self._readers[self.values[value].storage].add(index)
-        for place, tensor in enumerate(results):
-            if tensor not in self._numbers:
-                number = call.results[place] = self._add(tensor, index)
-                for operand in inputs if tensor._base is not None else ():
-                    if tensor._base is operand or tensor._base is operand._base:
-                        self._bases[number] = self._bases[self._numbers[operand]]
 
-    def _note_writes(self, index: int, written: list[Tensor]) -> None:
-        call, rebased = self.calls[index], []
+        def ref(item: Any) -> Any:
+            if not isinstance(item, Tensor) or (item.is_meta and item not in numbering):
+                return item
+            inputs.append(numbering.adopt(item))
+            return Ref(numbering[inputs[-1]])
+
+        event.args, event.kwargs = filled((event.args, event.kwargs), ref)
+        event.reads = list(dict.fromkeys(numbering[tensor] for tensor in inputs))
+        # Below autograd, a result does not show yet that it will need a gradient.
+        will_need = is_below_autograd and any(tensor.requires_grad for tensor in inputs)
+        written = [tensor for tensor in inputs if id(storage_of(tensor)) in work.mutated]
         for tensor in written:
-            base = self._bases[self._numbers[tensor]]
-            call.mutates.add(self.values[base].storage)
-            if call.with_grad and tensor.requires_grad:
-                self._last_rebaser[base] = index
-                rebased.append(base)
-                if base != self._numbers[tensor]:
-                    call.bases[self.value_of(tensor)] = self._current(base)
-        for storage in call.mutates:
-            owner = self.values[storage]
-            owner.cloned = owner.writer >= 0 and function_name(self.calls[owner.writer].function) in _MAY_COPY
-            call.after |= self._readers.pop(storage, set())
-            self._last_mutator[storage] = index
-        for base in rebased:  # even if it is not read before the next write, its new history is this call's
-            self._current(base)
-
-    def _template(self, item: Any, inputs: list[Tensor]) -> Any:
-        """Arguments with a `Ref` for each tensor, which is also added to `inputs`."""
-        part = partial(self._template, inputs=inputs)
-        if isinstance(item, Tensor) and not (item.is_meta and item not in self._numbers):
-            inputs.append(self._adopt(item))
-            return Ref(self.value_of(item))
-        if isinstance(item, slice):
-            return slice(part(item.start), part(item.stop), part(item.step))
-        if type(item) is dict:
-            return {key: part(entry) for key, entry in item.items()}
-        if isinstance(item, tuple | list) and not isinstance(item, torch.Size):
-            return (list if isinstance(item, list) else tuple)(map(part, item))
-        return item
-
-    def _precision(self) -> torch.dtype | None:
-        """The run's autocast, unless the model's code has changed it for either type of device."""
-        for device in ("cpu", "cuda"):
-            dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-            if dtype != self._autocast:
-                return dtype
-        return self._autocast
-
-    def _add(self, tensor: Tensor, writer: int) -> int:
-        number = len(self.values)
-        storage = self._storages.setdefault(storage_of(tensor), number)
-        with_grad = self._with_grad if writer < 0 else self.calls[writer].with_grad
-        self.values.append(Value(storage, writer, with_grad and tensor.requires_grad))
-        self._numbers[tensor] = self._latest[number] = self._bases[number] = number
-        return number
-
-    def _current(self, number: int) -> int:
-        """The tensor's value now. After a write to its storage, that is a result of the writing call."""
-        old = self.values[latest := self._latest[number]]
-        mutator = self._last_mutator.get(old.storage, -1)
-        if mutator <= old.writer:
-            return latest
-        base = self._bases[number]
-        is_rebased = self._last_rebaser.get(base, -1) > old.writer
-        renewed_base = self._current(base) if is_rebased and base != number else None
-        self._latest[number] = len(self.values)
-        self.values.append(Value(old.storage, mutator, old.differentiable or is_rebased))
-        self.calls[mutator].renewals.append(Renewal(latest, self._latest[number], renewed_base))
-        return self._latest[number]
-
-    def _adopt(self, tensor: Tensor) -> Tensor:
-        """The tensor that a call should get for this one. What is from outside the run becomes a source."""
-        if tensor in self._numbers:
-            return tensor
-        if id(tensor) in self.outsiders:
-            self.add_source(tensor, *self.outsiders[id(tensor)], is_input=False)
-            return tensor
-        stand_in = self._stand_ins.existing(tensor)
-        if stand_in is not None:
-            if stand_in in self._numbers or id(stand_in) in self.outsiders:
-                return self._adopt(stand_in)
-        elif storage_of(tensor) in self._storages:
-            raise InputError(
-                f"The module {self.modules[-1]!r} wraps a tensor's memory anew, as nn.Parameter(x) does, "
-                "which cannot be run op by op. Plan with runtime='eager'."
-            )
-        if isinstance(tensor, FakeTensor):
-            raise NotImplementedError("no torch call made this tensor, so only a real run has its values")
-        stand_in = self._stand_ins.of(tensor)
-        if stand_in not in self._numbers:
-            name = f"{self.modules[-1]}.constant#{self._constants}".removeprefix(".")
-            self.add_source(stand_in, name, tensor, is_input=False)
-            self._constants += 1
-        return stand_in
+            event.written[numbering[tensor]] = with_grad and (tensor.requires_grad or will_need)
+            storage = numbering.facts[numbering[tensor]].storage
+            numbering.facts[storage].form.cloned = storage in self._may_be_copies
+            numbering.note_history(tensor)
+        for place, tensor in enumerate(results):
+            if tensor not in numbering:
+                needs = tensor.requires_grad or (will_need and tensor.is_floating_point())
+                number = event.results[place] = numbering.add(tensor, with_grad and needs and not run, inputs)
+                self._may_be_copies.update([number] if kind in _MAY_COPY else [])
+        if run:
+            run.tensors |= {numbering[tensor]: tensor for tensor in results}
+            run.events.append(event)
+            run.event_nodes.append(compat.next_node_number())
+            return
+        for tensor in (*written, *results) if is_below_autograd else ():
+            numbering.trust_history(tensor)
+        self.recorded.append(event)

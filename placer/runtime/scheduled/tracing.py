@@ -1,5 +1,6 @@
-"""Traces a model once for each situation that it is called in, and leaves it as it was."""
+"""Traces a model once for each signature that it is called with, and leaves it as it was."""
 
+import random
 import threading
 import warnings
 from collections.abc import Hashable, Iterator
@@ -7,20 +8,28 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from placer.errors import InputError, PlacerError, PlacerWarning
 from placer.graph.torch_import.importer import random_state_kept, torch_logs_off
 from placer.graph.torch_import.known_values import MaskKeepingStandIns
 from placer.graph.torch_import.module import track
-from placer.graph.torch_import.stand_ins import StandIns, borrowed
-from placer.graph.torch_import.tensors import named_tensors, with_tensors_replaced
-from placer.runtime.scheduled.precision import autocasting
-from placer.runtime.scheduled.situation import PLAIN, Situation
-from placer.runtime.scheduled.trace import Store, Trace
+from placer.graph.torch_import.stand_ins import StandIns
+from placer.graph.torch_import.tensors import named_tensors
+from placer.runtime.held import slots_of
+from placer.runtime.scheduled.effects import Origin, Outcome, Snapshot, substitute, without_caches
+from placer.runtime.scheduled.modes import autocasting
+from placer.runtime.scheduled.numbering import Numbering
+from placer.runtime.scheduled.randomness import GeneratorWatch
+from placer.runtime.scheduled.recomputation import merged
+from placer.runtime.scheduled.signature import CallSignature
+from placer.runtime.scheduled.state import RANDOM_SOURCES
+from placer.runtime.scheduled.trace import Modes, Ref, Trace
 from placer.runtime.scheduled.tracer import Tracer
+from placer.runtime.scheduled.versions import Versions
+from placer.torch_compat import has_backward_hooks, without_dispatch_modes
 
 _TRACES_KEPT = 8
 _traces: WeakKeyDictionary[nn.Module, dict[Hashable, Trace]] = WeakKeyDictionary()
@@ -29,31 +38,45 @@ TRACING = threading.RLock()
 """Held while a model holds stand-ins for its tensors, and by whoever must not see those."""
 
 
-def trace_of(situation: Situation) -> Trace:
+def trace_of(call: CallSignature) -> Trace:
     """Every placement of a model shares its traces, so each is made once."""
-    known = _traces.setdefault(situation.model, {})
-    trace = known.pop(situation.key, None) or _trace_somehow(situation)
-    known[situation.key] = trace
+    known = _traces.setdefault(call.model, {})
+    trace = known.pop(call.key, None) or _trace_somehow(call)
+    if trace.is_repeatable:
+        known[call.key] = trace
     if len(known) > _TRACES_KEPT:
         del known[next(iter(known))]
     return trace
 
 
-class _Fake(MaskKeepingStandIns):
+class _Separate(StandIns):
+    """Each tensor has a stand-in of its own, since a later call's tensors may not share their memory."""
+
+    def of(self, original: Tensor) -> Tensor:
+        if id(original) not in self._by_original:
+            stand_in = self._make(original)
+            if not original.is_leaf:  # autograd lets the model write to it
+                with torch.enable_grad():
+                    stand_in = stand_in.clone()
+            self._by_original[id(original)] = original, stand_in
+        return self._by_original[id(original)][1]
+
+
+class _Fake(_Separate, MaskKeepingStandIns):
     """Knows the masks that hide nothing, on whichever device they are, so the model skips them as planned."""
 
     def __init__(self, full_masks: set[int]) -> None:
-        super().__init__()
+        MaskKeepingStandIns.__init__(self)
         self._full_masks = full_masks
 
     def _make(self, original: Tensor) -> Tensor:
         if id(original) not in self._full_masks:
             return StandIns._make(self, original)
-        with _disable_current_modes():
+        with without_dispatch_modes():
             return self.known.add(torch.ones(original.shape, dtype=original.dtype, device="cpu"))
 
 
-class _Real(StandIns):
+class _Real(_Separate):
     """On the CPU too, because the weights may be spread over devices."""
 
     def __init__(self) -> None:
@@ -66,101 +89,146 @@ class _Real(StandIns):
         return nn.Parameter(copy, original.requires_grad) if isinstance(original, nn.Parameter) else copy
 
 
-def _trace_somehow(situation: Situation) -> Trace:
+def _trace_somehow(call: CallSignature) -> Trace:
     """On fake tensors, or failing that on real ones, as the importer does."""
-    for path, module in situation.model.named_modules():
-        if situation.with_grad and (module._backward_hooks or module._backward_pre_hooks):
+    for path, module in call.model.named_modules():
+        if call.with_grad and has_backward_hooks(module):
             raise InputError(
                 f"The module {path!r} has a backward hook, which a scheduled module would not call. "
                 "Remove it, or plan with runtime='eager'."
             )
     with torch_logs_off():
         try:
-            return _trace(situation, _Fake(situation.full_masks))
+            return _trace(call, _Fake(call.full_masks))
         except PlacerError:
             raise
-        except Exception:
-            pass  # the real run raises it again if the fault is the model's
-        return _trace(situation, _Real())
+        except Exception as error:  # the real run raises it again if the fault is the model's
+            if "saved tensor hooks" in str(error):
+                cause = "uses a transform of torch.func, which cannot be run op by op"
+                raise InputError(f"The model {cause}. Plan with runtime='eager'.") from error
+            if call.state.has_iterators:
+                raise InputError(
+                    f"The model's code cannot run without its tensors' values ({error}), and it holds an "
+                    "iterator, which a second try would advance again. Plan with runtime='eager'."
+                ) from error
+        return _trace(call, _Real())
 
 
-def _trace(situation: Situation, stand_ins: StandIns) -> Trace:
-    model = situation.model
-    tracer = Tracer(stand_ins, situation.with_grad, situation.autocast)
+def _trace(call: CallSignature, stand_ins: StandIns) -> Trace:
+    state = call.state
+    known = [item for item in state.objects if isinstance(item, torch.Generator)]
     with ExitStack() as stack:
-        stack.enter_context(_modes(situation))
-        stack.callback(stand_ins.restore)
-        if isinstance(stand_ins, _Fake) and stand_ins.fake_mode:
-            stack.enter_context(stand_ins.fake_mode)
-            stack.enter_context(stand_ins.known)
-        _add_sources(tracer, situation, stand_ins)
-        args, kwargs = stand_ins.within((situation.args, situation.kwargs))
-        stack.enter_context(borrowed(model, stand_ins.of))
-        for path, module in model.named_modules():
-            track(module, path, tracer.modules)
-        before = [_attributes(module) for module in situation.modules]
-        with tracer.watcher, tracer.custom_functions(), tracer:
-            output = model(*args, **kwargs)
-        stores = [
-            (place, name, content)
-            for place, (module, old) in enumerate(zip(situation.modules, before, strict=True))
-            for name, content in _attributes(module).items()
-            if name not in old or old[name] is not content
-        ]
-        values = {id(tensor): tracer.value_of(tensor) for _, tensor in named_tensors((output, stores))}
-    if tracer.has_checkpoints and situation.with_grad:
+        stack.enter_context(_modes(call))
+        generators = GeneratorWatch(known, is_fake=stand_ins.fake_mode is not None)
+        numbering = Numbering(stand_ins, state, call.with_grad)
+        tracer = Tracer(stand_ins, numbering, generators, call.autocast)
+        for undo in (generators.restore, stand_ins.restore, Snapshot(state).restore):
+            stack.callback(undo)
+        with _faking(stand_ins):
+            args, kwargs = _lend_stand_ins(call, stand_ins, numbering)
+            before, draws = Snapshot(state), _python_draws()
+            with tracer.recording():
+                output = call.model(*args, **kwargs)
+        generators.finish()
+        edits, draws_after = without_caches(before.edits_since()), _python_draws()
+
+        def origin_of(tensor: Tensor) -> Origin:
+            origin = numbering.origin_of(tensor)
+            return Ref(tracer.number_of(tensor)) if origin is None else origin
+
+        outcome = Outcome(output, edits, state, origin_of, numbering.__contains__)
+        seen = [numbering[it] for _, it in named_tensors((output, args, kwargs)) if it in numbering]
+        with _faking(stand_ins):
+            tracer.rerun_checkpoints()
+    has_drawn = draws != draws_after or any(
+        isinstance(state.objects[place], RANDOM_SOURCES) for place in edits
+    )
+    random.setstate(draws_after[0])
+    np.random.set_state(draws_after[1])
+    if tracer.bypassing:
         warnings.warn(
-            f"{type(model).__name__} has gradient checkpoints, which a scheduled module does not recompute. "
-            "It keeps their activations, and needs more memory than planned. Use runtime='eager' to save it.",
+            f"The module {tracer.bypassing[0]!r} has a custom autograd function that computes outside torch, "
+            "so each call first runs the whole model on the CPU. Make it an operator with "
+            "torch.library.custom_op, or plan with runtime='eager'.",
             PlacerWarning,
             stacklevel=2,
         )
-    marks = {key: torch.empty(0, device="meta") for key in values}
-    output, stores = with_tensors_replaced((output, stores), lambda tensor: marks[id(tensor)], {})
-    returned = {id(marks[key]): value for key, value in values.items()}
-    stored = [Store(*store) for store in stores]
-    modes = situation.with_grad, situation.autocast
-    return Trace(*modes, tracer.values, tracer.sources, tracer.calls, output, stored, returned)
+    is_repeatable = generators.is_conclusive and not (has_drawn or state.has_iterators or tracer.bypassing)
+    return _assembled(call, tracer, numbering, outcome, set(seen), is_repeatable)
 
 
-def _add_sources(tracer: Tracer, situation: Situation, stand_ins: StandIns) -> None:
-    model = situation.model
-    places = {id(tensor): place for place, tensor in enumerate(situation.tensors)}
+def _assembled(
+    call: CallSignature,
+    tracer: Tracer,
+    numbering: Numbering,
+    outcome: Outcome,
+    seen_by_caller: set[int],
+    is_repeatable: bool,
+) -> Trace:
+    numbers = [origin.value for origin in outcome.origins.values() if isinstance(origin, Ref)]
+    versions = Versions(numbering.facts)
+    sources = {it: source._replace(value=versions.add_tensor(it)) for it, source in numbering.sources.items()}
+    for event in merged(tracer.recorded, set(numbers), numbering.facts):
+        versions.add_event(event)
+    outputs = {number: versions.current(number) for number in numbers}
+    return Trace(
+        modes=Modes(call.with_grad, call.autocast),
+        values=versions.values,
+        sources=list(sources.values()),
+        calls=versions.calls,
+        outcome=outcome,
+        outputs=outputs,
+        returned={outputs[number] for number in seen_by_caller & outputs.keys()},
+        rewritten={it.value: versions.current(at) for at, it in sources.items() if versions.is_rebased(at)},
+        is_repeatable=is_repeatable,
+    )
+
+
+def _lend_stand_ins(
+    call: CallSignature, stand_ins: StandIns, numbering: Numbering
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Put them into the model and its arguments. Any other tensor gets its own when a call reads it."""
+    model = call.model
     weights = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
-    for pairs, is_input in ((weights, False), (situation.inputs, True)):
+    for pairs, is_input in ((weights, False), (call.inputs, True)):
         for name, tensor in pairs:
-            tracer.add_source(stand_ins.of(tensor), name, places[id(tensor)], is_input=is_input)
+            numbering.add_source(tensor, name, is_input=is_input)
+    for name, slot in slots_of(model).items():
+        numbering.name_attribute(slot.tensor, name)
+
+    def replace(item: Any) -> Any:
+        stand_in = stand_ins.existing(item)
+        return item if stand_in is None else stand_in
+
+    substitute(call.state, replace)
     for path, module in model.named_modules():
-        for name, item in vars(module).items():
-            for suffix, tensor in _held(item):
-                origin = places.get(id(tensor), tensor)
-                full_name = f"{path}.{name}{suffix}".removeprefix(".")
-                tracer.outsiders.setdefault(id(stand_ins.of(tensor)), (full_name, origin))
+        track(module, path, numbering.modules)
+    return tuple(map(replace, call.args)), call.kwargs
 
 
-def _held(item: object) -> list[tuple[str, Tensor]]:
-    """The tensors of an attribute that `borrowed` replaces."""
-    parts: Any = [("", item)]
-    if isinstance(item, dict | list):
-        parts = item.items() if isinstance(item, dict) else enumerate(item)
-        parts = [(f".{key}", part) for key, part in parts]
-    return [(suffix, part) for suffix, part in parts if isinstance(part, Tensor)]
-
-
-def _attributes(module: nn.Module) -> dict[str, object]:
-    items = {**vars(module), **module._buffers}.items()
-    return {name: item for name, item in items if type(item) in PLAIN or isinstance(item, Tensor)}
+def _python_draws() -> tuple[Any, Any]:
+    kind, keys, *rest = np.random.get_state()
+    return random.getstate(), (kind, np.asarray(keys).tolist(), *rest)
 
 
 @contextmanager
-def _modes(situation: Situation) -> Iterator[None]:
+def _faking(stand_ins: StandIns) -> Iterator[None]:
+    with ExitStack() as stack:
+        if isinstance(stand_ins, _Fake) and stand_ins.fake_mode:
+            stack.enter_context(stand_ins.fake_mode)
+            stack.enter_context(stand_ins.known)
+        yield
+
+
+@contextmanager
+def _modes(call: CallSignature) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(random_state_kept())
         stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.set_grad_enabled(situation.with_grad))
+        stack.enter_context(torch.set_grad_enabled(call.with_grad))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         if torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))
-        stack.enter_context(autocasting(situation.autocast))
+        stack.enter_context(autocasting(call.autocast))
         stack.callback(torch.clear_autocast_cache)
         yield

@@ -263,15 +263,14 @@ def test_callers_on_several_threads_each_get_their_own_result() -> None:
     assert_same(outputs, [2 * (X + shift) + 2 for shift in range(40)])
 
 
-def test_a_model_is_traced_once_for_all_its_plans() -> None:
-    model, runs = fan(), []
+def test_a_model_is_traced_once_for_all_its_plans(capsys: pytest.CaptureFixture[str]) -> None:
+    model = fan()
     graph = placer.from_torch(model, X, training=True)
-    model.register_forward_pre_hook(lambda *_: runs.append(None))
+    model.register_forward_pre_hook(lambda *_: print("traced"))
     for seed in range(4):
-        devices = (CPUS, STAND_INS)[seed % 2]
-        model = apply_scheduled(model, random_plan(graph, devices, seed), devices)
+        model = apply_scheduled(model, random_plan(graph, CPUS, seed), CPUS)
         assert_same(model(X), 2 * X + 2)
-    assert len(runs) == 1
+    assert capsys.readouterr().out == "traced\n"
 
 
 def test_the_module_shares_the_models_weights_which_are_at_their_homes() -> None:

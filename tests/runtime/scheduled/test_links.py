@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import pytest
 import torch
 
-from placer.runtime.scheduled.links import Links
+from placer.runtime.scheduled.links import BYTES_IN_FLIGHT, Links
 
 DEVICES = [torch.device(name) for name in ("cuda:0", "cuda:1", "cpu")]
 GPU, OTHER_GPU, CPU = range(3)
@@ -47,6 +47,7 @@ class Memory:
     pinned: bool = False
     users: list[Stream] = field(default_factory=list)
     copied_after: set[str] = field(default_factory=set)
+    nbytes: int = 4
     requires_grad = False
     layout = torch.strided
     is_cpu = property(lambda self: self.device.type == "cpu")
@@ -133,3 +134,14 @@ def test_a_backward_pass_called_on_another_stream_joins_that_of_the_forward_pass
             after(GPU).add("backward")
         assert current[DEVICES[GPU]] is not forward
         assert after(GPU) == {"loss", "backward"}
+
+
+@pytest.mark.parametrize(
+    ("nbytes", "waited_for"), [(4, 0), (BYTES_IN_FLIGHT // 3, 3), (2 * BYTES_IN_FLIGHT, 5)]
+)
+def test_the_host_runs_only_so_far_ahead_of_the_ops_that_read_its_copies(links, nbytes, waited_for) -> None:
+    with links.issuing():
+        for op in range(6):
+            after(GPU).add(f"op {op}")
+            links.send(Memory(DEVICES[CPU], True, nbytes=nbytes), CPU, GPU, fresh=False, volatile=False)
+        assert after(CPU) == {f"op {op}" for op in range(waited_for)}

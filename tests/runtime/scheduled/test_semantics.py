@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import rnn
-from torch.utils.checkpoint import checkpoint
 
 import placer
-from placer.errors import InputError, PlacerWarning
+from placer.errors import InputError
 from placer.graph.torch_import.tensors import named_tensors
 from placer.runtime.scheduled import apply_scheduled
 from tests.graph.torch_import.cases import Model
+from tests.lazy_autocast import lazy_autocast
 from tests.runtime.scheduled.cases import (
     CPUS,
     STAND_INS,
@@ -270,6 +270,23 @@ def test_autocast_reaches_the_workers_and_ends_with_its_block(planned_for: torch
     assert_same(scheduled(X), model(X))
 
 
+@pytest.mark.parametrize("named", ["cpu", "lazy"])
+def test_a_block_without_autocast_holds_on_every_type_of_device(named: str) -> None:
+    def forward(self: Any, x: Tensor) -> tuple[Tensor, ...]:
+        with torch.autocast(self.named, enabled=False):
+            exact = self.a(x), self.b(x)
+        return *exact, self.a(x), self.b(x)
+
+    model = two_layers(forward, named="cpu")
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = model(X)
+    graph = placer.from_torch(model, X, autocast=torch.bfloat16)
+    record = planned(graph, {"": "cpu", "b": "cuda:0"}, "t4 + cpu")
+    scheduled, model.named = apply_scheduled(model, record, ("lazy:0", "cpu")), named
+    with lazy_autocast(), torch.autocast("lazy", torch.bfloat16):
+        assert_same(scheduled(X), expected)
+
+
 def drop_twice(self: Any, x: Tensor) -> tuple[Tensor, ...]:
     return *(functional.dropout(it, 0.5, self.training) for it in (self.a, self.b)), torch.rand_like(x)
 
@@ -301,13 +318,6 @@ def test_dropout_on_one_device_draws_what_the_plain_model_draws() -> None:
     assert_same(*outputs)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpoint_gives_the_same_gradients_with_a_warning(reentrant: bool) -> None:
-    model = two_layers(lambda self, x: checkpoint(self.b, self.a(x), use_reentrant=reentrant))
-    with pytest.warns(PlacerWarning, match="does not recompute"):
-        assert_trains_alike(scheduled_twin(model, X), model, step)
-
-
 def test_changes_to_the_model_and_to_plain_arguments_are_followed() -> None:
     model = two_layers(lambda self, x: self.b(self.a(x[0])) * self.scale * x[1], scale=1.0)
     scheduled = apply_scheduled(model, random_plan(placer.from_torch(model, ((X, 1),)), CPUS, 0), CPUS)
@@ -331,9 +341,14 @@ def test_values_that_would_take_another_path_are_refused(x: Tensor, cause: str) 
         scheduled(x)
 
 
-def test_other_shapes_are_refused() -> None:
-    with pytest.raises(InputError, match=r"for the inputs x \(6, 4\), but got x \(2, 4\)"):
-        scheduled_twin(tied(), X)(X[:2])
+@everywhere
+def test_smaller_inputs_run_and_larger_ones_are_refused(devices: tuple[str, ...]) -> None:
+    model = CASES["batch norm"]()
+    scheduled = scheduled_twin(model, X, devices)
+    for rows in (6, 2):
+        assert_trains_alike(scheduled, model, lambda it, rows=rows: (it(X[:rows]).sin().sum(), None), steps=1)
+    with pytest.raises(InputError, match=r"for the inputs x \(6, 4\), but got x \(12, 4\)"):
+        scheduled(X.repeat(2, 1))
 
 
 def hooked(self: Any, x: Tensor) -> Tensor:

@@ -1,0 +1,50 @@
+"""All that decides which torch calls a model makes, short of its tensors' values."""
+
+import inspect
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from placer.graph.torch_import.tensors import named_tensors
+from placer.runtime.autocast import settings_of
+from placer.runtime.scheduled.state import State
+from placer.runtime.scheduled.trace import Autocast
+
+
+class CallSignature:
+    """One call of a model. Calls with equal keys share a trace. `own` is the model's present state."""
+
+    def __init__(
+        self, own: State, args: tuple[Any, ...], kwargs: dict[str, Any], device_types: tuple[str, ...]
+    ) -> None:
+        self.model: nn.Module = own.objects[0]
+        self.args, self.kwargs = args, kwargs
+        self.state = State([args, kwargs], own)
+        self.with_grad = torch.is_grad_enabled()
+        self.autocast = Autocast(device_types, next(filter(None, settings_of(device_types).values()), None))
+        self.inputs = _named_inputs(self.model, args, kwargs)
+        self.full_masks = {id(tensor) for name, tensor in self.inputs if _is_full_mask(name, tensor)}
+        key: list[Hashable] = [self.with_grad, self.autocast, own.key, self.state.key]
+        for tensor in self.state.tensors:
+            key += (tensor.shape, tensor.dtype, tensor.requires_grad, tensor.is_leaf)
+        for _, tensor in self.inputs:
+            key += (id(tensor) in self.full_masks, tensor.layout == torch.strided and tensor.stride())
+        self.key = tuple(key)
+
+
+def _named_inputs(
+    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> list[tuple[str, Tensor]]:
+    """Under the names that a graph has for them."""
+    parameters = inspect.signature(model.forward).parameters if args else {}
+    names = [name for name, it in parameters.items() if it.kind <= it.POSITIONAL_OR_KEYWORD]
+    names += [f"args.{index}" for index in range(len(args) - len(names))]
+    arguments = [*zip(names, args, strict=False), *kwargs.items()]
+    return [pair for name, argument in arguments for pair in named_tensors(argument, name)]
+
+
+def _is_full_mask(name: str, tensor: Tensor) -> bool:
+    """Looking at a tensor waits for its GPU, so only those that are called masks are looked at."""
+    return "mask" in name and not tensor.is_floating_point() and bool((tensor == 1).all())
