@@ -107,7 +107,10 @@ def constant_under_compile(function: F) -> F:
 
 # Tensors. There is no public way to ask whether one was written to, or what it is a view of.
 
-for _name in ("_version", "_base", "_nnz", "_backward_hooks"):
+GRADIENT_HOOKS = "_backward_hooks"
+"""Autograd clears this attribute while it holds the tensor's lock. A mode that reads `grad_fn` then hangs."""
+
+for _name in ("_version", "_base", "_nnz", GRADIENT_HOOKS):
     _needed(f"Tensor.{_name}")
 
 is_alias_of: Callable[[Tensor, Tensor], bool] = _needed("_C._is_alias_of")
@@ -147,9 +150,7 @@ def schema_of(function: OpOverload) -> torch.FunctionSchema:
 next_node_number: Callable[[], int] = _needed("_C._autograd._get_sequence_nr")
 running_node: Callable[[], Node | None] = _needed("_C._current_autograd_node")
 backward_pass_id: Callable[[], int] = _needed("_C._current_graph_task_id")  # -1 outside any
-with_version_kept = _needed(
-    "autograd._unsafe_preserve_version_counter"
-)  # for a "write" that changes no value
+with_version_kept = _needed("autograd._unsafe_preserve_version_counter")  # for a write of the same values
 is_graph_retained: Callable[[], bool] = _needed("_C._autograd._get_current_graph_task_keep_graph")
 _is_forward_ad_enabled = _needed("_C._is_fwd_grad_enabled")
 _innermost_hooks = _needed("_C._autograd._top_saved_tensors_default_hooks")
@@ -170,7 +171,6 @@ def output_metadata(node: Node) -> list[Any]:
 
 # The public entry points check their arguments in Python, which takes longer than a small op.
 run_engine = _needed("autograd.Variable._execution_engine.run_backward")
-is_graph_retained: Callable[[], bool] = _needed("_C._autograd._get_current_graph_task_keep_graph")
 
 
 def function_of(node: Any) -> Any:

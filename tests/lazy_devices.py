@@ -68,6 +68,9 @@ class LazyTensor(torch.Tensor):
     def __repr__(self):
         return f"LazyTensor({self.value}, {self.device})"
 
+    def __reduce_ex__(self, protocol):
+        return _unpickled, (self.value, self.device, self.requires_grad, isinstance(self, torch.nn.Parameter))
+
     def tolist(self):
         return self.value.tolist()
 
@@ -83,19 +86,26 @@ class LazyTensor(torch.Tensor):
         return LazyTensor(inner["value"], device)
 
     @classmethod
+    @torch._disable_dynamo  # the compiler cannot look inside a real device's kernel
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if op is aten.dropout.default and not args[2]:  # unlike its decomposition, it makes no copy
-            return args[0]
-        # Only inference tensors get here with a composite op, such as `to`, which autograd takes apart.
-        if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"):
-            return op.decompose(*args, **kwargs)
-        if op is aten._pack_padded_sequence.default:  # the lengths and the batch sizes are on the CPU
-            data, batch_sizes = op(args[0].value, *map(_on_cpu_only, args[1:]))
-            return LazyTensor(data, args[0].device), batch_sizes
-        if op is aten.histc.default and not args[0].is_floating_point():  # CUDA counts integers too
-            return _run(op, (args[0].double(), *args[1:]), kwargs).to(args[0].dtype)
-        return _run(op, args, kwargs)
+        with torch._C.DisableTorchFunction():  # nor can a mode
+            if op is aten.dropout.default and not args[2]:  # unlike its decomposition, it makes no copy
+                return args[0]
+            # Only inference tensors get here with a composite op, such as `to`, which autograd takes apart.
+            if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"):
+                return op.decompose(*args, **kwargs)
+            if op is aten._pack_padded_sequence.default:  # the lengths and the batch sizes are on the CPU
+                data, batch_sizes = op(args[0].value, *map(_on_cpu_only, args[1:]))
+                return LazyTensor(data, args[0].device), batch_sizes
+            if op is aten.histc.default and not args[0].is_floating_point():  # CUDA counts integers too
+                return _run(op, (args[0].double(), *args[1:]), kwargs).to(args[0].dtype)
+            return _run(op, args, kwargs)
+
+
+def _unpickled(value, device, requires_grad, is_parameter):
+    tensor = LazyTensor(value, device)
+    return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
 
 
 def _unwrap(item):

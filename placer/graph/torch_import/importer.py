@@ -155,6 +155,7 @@ def _record(program: Program, step: _Step, *, fake: bool) -> Recorder:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(step.training))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(torch.jit.optimized_execution(False))
         if torch.get_default_device().type not in devices:
             stack.enter_context(torch.device("cpu"))
         stack.enter_context(recorder.session())

@@ -163,15 +163,21 @@ class Recorder(TorchFunctionMode):
         op = self._add_op(draft, call, by_storage, outputs)
         if self.training:
             pairs = zip(reads, needs_gradient, strict=True)
-            call.entry.gradients_for = [
-                read for read, needs in pairs if needs or read in self._carry_gradients
-            ]
+            call.entry.gradients_for = [read for read, needs in pairs if needs or self._carries(read)]
             self._add_entry(op, call, [*inputs, *outputs])
+            if is_in_custom_function() and call.entry.gradients_for:
+                written = [read for storage, read in by_storage.items() if storage in call.work.mutated]
+                self._carry_gradients.update(draft.writes, (self.builder.tensors[it].base for it in written))
             self.tape.claim(range(first_node, next_node_number()), call.entry)
         elif torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
             self.lifetimes.add_cached_casts(op, call.work)
         self._set_workspace(draft, call.work)
         return result
+
+    def _carries(self, tensor: int) -> bool:
+        """Inside a custom function, a write in place passes the gradient on to all of its storage."""
+        storage = self.builder.tensors[tensor].base if is_in_custom_function() else tensor
+        return tensor in self._carry_gradients or storage in self._carry_gradients
 
     def _adopt(self, tensor: Tensor) -> Tensor:
         if unbatched(tensor) is not tensor:
@@ -294,5 +300,3 @@ class Recorder(TorchFunctionMode):
             draft.writes.append(private)
             entry.saved.append(private)
         entry.region = current_region()
-        if is_in_custom_function() and entry.gradients_for:
-            self._carry_gradients.update(draft.writes)

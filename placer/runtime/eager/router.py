@@ -25,6 +25,7 @@ from placer.runtime.eager.scopes import Route, Scope
 from placer.runtime.eager.streamed_gradients import saving_at_home
 from placer.runtime.eager.streams import Stream
 from placer.torch_compat import (
+    GRADIENT_HOOKS,
     OpOverload,
     backward_pass_id,
     base_of,
@@ -106,7 +107,7 @@ class Router(TorchFunctionMode):
         if torch.compiler.is_compiling():
             return aligned_call(func, args, kwargs, None)
         name, scope = function_name(func), self.scope
-        if scope is None or _RUNNING.router is not self:
+        if scope is None or _RUNNING.router is not self or name == GRADIENT_HOOKS:
             return func(*args, **kwargs)
         self.notice(scope, calls.tensors_in((*args, *kwargs.values())) if self.regions else ())
         if name in calls.UNROUTED:

@@ -71,7 +71,9 @@ class Executor:
             is_argument = any(tensor is it for _, it in call.inputs)
             return tensor if caller in (None, tensor.device) or is_argument else tensor.to(caller)
 
-        caller = None if program.first_input is None else tensor_at(program.first_input.origin).device
+        caller = next((tensor.device for _, tensor in call.inputs), None)
+        if program.first_input is not None:
+            caller = tensor_at(program.first_input.origin).device
         guard_loss_scaling(model, self._used, caller)
         results = self._run(program, [tensor_at(start.source.origin) for start in program.starts], caller)
         with TRACING:

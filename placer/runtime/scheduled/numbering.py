@@ -98,7 +98,7 @@ class Numbering:
             return self.adopt(stand_in)
         if id(tensor) not in self._state.places:
             if storage_of(tensor) in self._storages:
-                raise self.refusal("wraps a tensor's memory anew, as nn.Parameter(x) does")
+                raise self.refusal("aliases a tensor in no torch call, as nn.Parameter(x) or C++ code can")
             if isinstance(tensor, FakeTensor):
                 raise NotImplementedError("no torch call made this tensor, so only a real run has its values")
             node = tensor.grad_fn

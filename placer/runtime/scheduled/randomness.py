@@ -166,7 +166,7 @@ def _state_is_set() -> InputError:
 
 
 def drawing_with(
-    function: Callable[..., Any], generator: Generator, seed: int | None, *args: Any, **kwargs: Any
+    function: Callable[..., Any], generator: Generator, seed: int | None, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Make the call on the generator's device, since no other can use it, and bring the result back."""
     if seed is not None:

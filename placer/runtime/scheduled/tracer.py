@@ -12,6 +12,7 @@ from torch import Generator, Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
+from torch.utils.weak import WeakIdKeyDictionary
 
 from placer import torch_compat as compat
 from placer.graph.graph import Only
@@ -83,6 +84,7 @@ class Tracer(TorchFunctionMode):
         self._autocast = SharedAutocast(autocast.device_types)
         self._occurrences: Counter[tuple[str, str]] = Counter()
         self._may_be_copies: set[int] = set()
+        self._detached = WeakIdKeyDictionary()  # what torch's C++ code detached, by the result
         self._function: FunctionRun | None = None
         self._checkpoints: list[ReentrantCheckpoint] = []
         # Each block of hooks for saved tensors is given ours, so that nothing is recomputed or packed here.
@@ -111,6 +113,11 @@ class Tracer(TorchFunctionMode):
             checkpoint.set_rerun(self.recorded, results)
         self.recorded = outer
 
+    def adopt_aliases(self) -> None:
+        """Call when the model has returned, since it may return or keep one that no call has read."""
+        for alias in [it for it in self._detached.keys() if it not in self._numbering]:
+            self._adopt(alias, Modes(False, Autocast(self._device_types, None)), None)
+
     def number_of(self, tensor: Tensor) -> int:
         tensor = self._numbering.adopt(tensor)
         self._numbering.check_history(tensor)
@@ -123,7 +130,15 @@ class Tracer(TorchFunctionMode):
         is_below_autograd = self._watcher.is_dispatching
         # The watcher looks at tensors, and autograd detaches those that it saves.
         is_operator = isinstance(func, compat.OpOverload) and func.namespace != "prim"
-        if is_below_autograd and (name == "detach" or not is_operator):
+        if name == compat.GRADIENT_HOOKS or (is_below_autograd and not is_operator):
+            return func(*args, **kwargs)
+        if is_below_autograd and name == "detach":
+            alias = func(*args, **kwargs)
+            if args[0] in self._numbering:
+                self._detached[alias] = args[0]
+            return alias
+        # Autograd replays a view while it holds the view's lock, so the function's node cannot be looked up.
+        if is_below_autograd and func.is_view and self._function and not compat.is_in_custom_function():
             return func(*args, **kwargs)
         if name in ("cuda", "pin_memory"):
             return args[0]
@@ -146,6 +161,15 @@ class Tracer(TorchFunctionMode):
             finally:
                 if self._function:
                     self._function.next_node = compat.next_node_number()
+
+    def _adopt(self, tensor: Tensor, modes: Modes, checkpoint: object) -> Tensor:
+        """With gradients off, a custom function that returns its argument gives a detached alias of it."""
+        if tensor in self._detached and tensor not in self._numbering:
+            name = op_name(self._numbering.modules[-1], "(alias)", 0)
+            event = Event([name], Tensor.detach, (self._detached.pop(tensor),), {}, [], modes)
+            event.checkpoint = checkpoint
+            self._add("detach", event, Work(), [tensor], is_below_autograd=False)
+        return self._numbering.adopt(tensor)
 
     def _check(self, name: str, function: Any) -> None:
         accessor = getattr(function, "__name__", "")
@@ -218,11 +242,10 @@ class Tracer(TorchFunctionMode):
         """Make the call, and keep the event unless it only read metadata."""
         numbering, run = self._numbering, self._function
         function, args, kwargs = event.function, event.args, event.kwargs
-        is_constant = (
-            run is not None and kind == "lift_fresh"
-        )  # as from NumPy, and maybe the function's output
+        is_constant = run is not None and kind == "lift_fresh"  # as from NumPy; maybe the function's output
         if not (is_constant or all(tensor in numbering for tensor in operands((args, kwargs)))):
-            args, kwargs = compat.tree_map_only(Tensor, numbering.adopt, (args, kwargs))
+            adopt = partial(self._adopt, modes=event.modes, checkpoint=event.checkpoint)
+            args, kwargs = compat.tree_map_only(Tensor, adopt, (args, kwargs))
         if not is_constant:
             self._note_reads(operands((args, kwargs)))
         own = next((it for it in (*args, *kwargs.values()) if isinstance(it, Generator)), None)
@@ -300,7 +323,7 @@ class Tracer(TorchFunctionMode):
         event.args, event.kwargs = filled((event.args, event.kwargs), ref)
         event.reads = list(dict.fromkeys(numbering[tensor] for tensor in inputs))
         # Below autograd, a result does not show yet that it will need a gradient.
-        will_need = is_below_autograd and any(tensor.requires_grad for tensor in inputs)
+        will_need = is_below_autograd and with_grad and any(tensor.requires_grad for tensor in inputs)
         written = [tensor for tensor in inputs if id(storage_of(tensor)) in work.mutated]
         for tensor in written:
             event.written[numbering[tensor]] = with_grad and (tensor.requires_grad or will_need)
@@ -317,6 +340,6 @@ class Tracer(TorchFunctionMode):
             run.events.append(event)
             run.event_nodes.append(compat.next_node_number())
             return
-        for tensor in (*written, *results) if is_below_autograd else ():
+        for tensor in (*written, *results) if will_need else ():
             numbering.trust_history(tensor)
         self.recorded.append(event)

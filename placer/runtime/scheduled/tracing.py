@@ -131,6 +131,7 @@ def _trace(call: CallSignature, stand_ins: StandIns) -> Trace:
                 output = call.model(*args, **kwargs)
         generators.finish()
         edits, draws_after = without_caches(before.edits_since()), _python_draws()
+        tracer.adopt_aliases()
 
         def origin_of(tensor: Tensor) -> Origin:
             origin = numbering.origin_of(tensor)
@@ -227,6 +228,7 @@ def _modes(call: CallSignature) -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(call.with_grad))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(torch.jit.optimized_execution(False))  # which hides ops in a node of its own
         if torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))
         stack.enter_context(autocasting(call.autocast))

@@ -72,7 +72,15 @@ def nested(outer, inner):
     return forward
 
 
+def stale_view(m, x):
+    y = m.a(x)
+    view = y[:]
+    y.mul_(2)
+    return Product.apply(view, 2, m.b(x))[0]
+
+
 FORWARDS = {
+    "a view whose base was written to": stale_view,
     "several results": product,
     "two in a row": lambda m, x: Product.apply(product(m, x), 2, m.b(x))[::2],
     "a function in a checkpoint": lambda m, x: checkpoint(product, m, x, use_reentrant=False),

@@ -160,6 +160,7 @@ def give_a_stale_view(self, x):
 CASES = {
     "returns its input": lambda self, x: self.b(Reversed.apply(self.a(x), 2.0)),
     "last": lambda self, x: Reversed.apply(self.b(self.a(x)), 2.0),
+    "returns a weight": lambda self, x: (self.a(x), Reversed.apply(self.b.bias, 3.0)),
     "of a weight": lambda self, x: self.b(x @ Reversed.apply(self.a.weight, 3.0)),
     "back to back": lambda self, x: self.b(Outer.apply(Reversed.apply(Outer.apply(self.a(x)), 3.0))),
     "after one with no gradient": lambda self, x: WithSetup.apply(2.0, *[self.a(x), Outer.apply(x)]),

@@ -347,7 +347,7 @@ def test_smaller_inputs_run_and_larger_ones_are_refused(devices: tuple[str, ...]
     scheduled = scheduled_twin(model, X, devices)
     for rows in (6, 2):
         assert_trains_alike(scheduled, model, lambda it, rows=rows: (it(X[:rows]).sin().sum(), None), steps=1)
-    with pytest.raises(InputError, match=r"for the inputs x \(6, 4\), but got x \(12, 4\)"):
+    with pytest.raises(InputError, match=r"for the inputs input \(6, 4\), but got input \(12, 4\)"):
         scheduled(X.repeat(2, 1))
 
 

@@ -107,7 +107,7 @@ def forget(self, x):
 
 def draw_twice(self, x):
     noise = torch.rand(4, generator=self.state)
-    return self.a(x).bernoulli(0.5, generator=self.state) + self.b(x) * noise
+    return self.a(x).detach().bernoulli(0.5, generator=self.state) + self.b(x) * noise
 
 
 def draw_after_seeding(self, x):
