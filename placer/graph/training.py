@@ -1,7 +1,7 @@
 """Turns a forward pass into a training step: the backward pass, then the optimizer's update."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from placer.errors import InputError, did_you_mean
 from placer.graph.builder import DraftOp, GraphBuilder, Kernel
@@ -60,7 +60,7 @@ def add_training_step(
     The gradient of each of `losses` is there from the start, at no cost. Every other tensor has one
     gradient, which its readers' backward ops add to and its writer's backward op reads.
     Autograd also saves tensors for ops that no loss depends on. With `holds_unused`, each of those gets a
-    backward op that takes no time and only reads them.
+    backward op that reads them, and has kernels only if a checkpoint's recomputation was charged to it.
     """
     seeds = set(losses)
     gradients: dict[int, int] = {}
@@ -69,7 +69,7 @@ def add_training_step(
         if any(tensor in gradients or tensor in seeds for tensor in writes):
             _add_backward(builder, op, backwards[op], gradients)
         elif holds_unused and backwards[op].saved:
-            _add_backward(builder, op, Backward((), (), backwards[op].saved), gradients)
+            _add_backward(builder, op, replace(backwards[op], gradients_for=()), gradients)
     trained = [tensor for tensor in builder.weights if tensor in gradients]
     if not trained:
         raise InputError(

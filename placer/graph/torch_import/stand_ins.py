@@ -52,9 +52,12 @@ class StandIns:
             self._backups.append((tensor.data, tensor.data.clone()))
 
     def restore(self) -> None:
+        """End the run. The originals are let go now, since the garbage collector may come much later."""
         while self._backups:
             tensor, values = self._backups.pop()
             tensor.copy_(values)
+        self._by_original.clear()
+        self._by_memory.clear()
 
     def _make(self, original: Tensor) -> Tensor:
         if self.fake_mode is None:

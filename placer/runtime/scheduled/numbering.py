@@ -43,6 +43,12 @@ class Numbering:
         number: int = self._numbers[tensor]
         return number
 
+    def release(self) -> None:
+        """Let go of the call's real tensors, and of their histories."""
+        self._state = State([])
+        self._attributes.clear()
+        self._edges.clear()
+
     def refusal(self, problem: str) -> InputError:
         return InputError(
             f"The module {self.modules[-1]!r} {problem}, which cannot be run op by op. "

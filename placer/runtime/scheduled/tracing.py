@@ -122,7 +122,7 @@ def _trace(call: CallSignature, stand_ins: StandIns) -> Trace:
         generators = GeneratorWatch(known, is_fake=stand_ins.fake_mode is not None)
         numbering = Numbering(stand_ins, state, call.with_grad)
         tracer = Tracer(stand_ins, numbering, generators, call.autocast)
-        for undo in (generators.restore, stand_ins.restore, Snapshot(state).restore):
+        for undo in (generators.restore, numbering.release, stand_ins.restore, Snapshot(state).restore):
             stack.callback(undo)
         with _faking(stand_ins):
             args, kwargs = _lend_stand_ins(call, stand_ins, numbering)
