@@ -265,9 +265,11 @@ class PhaseRun:
 
         def use(tensor: int, op: int) -> None:
             need(tensor, self.device[op], position[op])
-            if self.runtime == "eager" and graph.returns_outputs and self.device[op] != self.home[tensor]:
-                for other in self.held_by_call(tensor, op):
-                    need(tensor, self.device[op], position[other])
+            in_call = self.runtime == "eager" or graph.ops.names[op].startswith(LOSS)
+            if in_call and graph.returns_outputs and self.device[op] != self.home[tensor]:
+                for other in self.held_by_call(tensor, op)[0 if self.runtime == "eager" else -1 :]:
+                    at = position[other] if self.runtime == "eager" else max(position[other], position[op])
+                    need(tensor, self.device[op], at)
 
         for tensor, device in self.home.items():
             if tensors.role[tensor] in (Role.INPUT, Role.WEIGHT):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from placer.cost.memory import allocated_bytes
-from placer.graph.graph import Bools, Floats, Graph, Ints, Ragged, Role, Stage
+from placer.graph.graph import LOSS, Bools, Floats, Graph, Ints, Ragged, Role, Stage
 from placer.simulator.module_calls import outermost_calls
 
 SENT, FETCHED, SUMMED = range(3)
@@ -79,8 +79,13 @@ def make_flows(graph: Graph, homes: Ints, runtime: str) -> Flows:
     caller = caller_unit(graph, homes)
     kept_at[is_output] = homes[tensor[is_output]] if caller < 0 else caller
     since = until = ends.rows
-    if runtime == "eager" and graph.returns_outputs:
-        since, until = _held_by_calls(graph, ends.rows, tensor[ends.values], home_op[ends.values])
+    is_eager = runtime == "eager"
+    if graph.returns_outputs and (is_eager or graph.weights.gradient.max(initial=-1) >= 0):
+        # The loss is the user's own code under every runtime.
+        in_call = np.array([is_eager or name.startswith(LOSS) for name in ops.names])[ends.rows]
+        held = _held_by_calls(graph, ends.rows, tensor[ends.values], home_op[ends.values])
+        since = held[0] if is_eager else since
+        until = np.where(in_call, held[1], until)
     return Flows(
         tensor=tensor,
         way=ways[tensor],
@@ -92,7 +97,7 @@ def make_flows(graph: Graph, homes: Ints, runtime: str) -> Flows:
         cpu_bytes=allocated_bytes(graph, tensors.cpu_bytes[tensor]).astype(np.float64),
         storage=storage,
         kept_at=kept_at,
-        held_until=np.where((runtime == "eager") & (ways[tensor] == SENT), tensors.held_until[tensor], -1),
+        held_until=np.where(is_eager & (ways[tensor] == SENT), tensors.held_until[tensor], -1),
         end_starts=ends.starts,
         end_flows=ends.values,
         end_since=since,

@@ -151,7 +151,7 @@ def _holds(flows: Flows, order: Ints, position: Ints, op_unit: Ints, phase_end: 
                 taken[stop] = at if kept else position[flows.end_since[use_ends[use]]]
                 stop += 1
             last[hold_of[user]] = at
-            freed[hold_of[user]] = at if kept else position[flows.end_until[use_ends[use]]]
+            freed[hold_of[user]] = at if kept else max(at, position[flows.end_until[use_ends[use]]])
         stops[flow] = stop
         _sort_latest_first(by_last, start, stop, last)
     return _Holds(starts, stops, unit, first, last, taken, freed, at_end, by_last, born, last_at_home)

@@ -6,6 +6,7 @@
 import argparse
 import contextlib
 import copy
+import math
 import random
 import traceback
 import warnings
@@ -28,6 +29,10 @@ MACHINE = placer.Machine.load("3x t4 + cpu")
 RENAME = stand_ins(MACHINE)
 NAMES = [device.name for device in MACHINE.devices]
 STEPS = 3
+
+
+class OverMargin(AssertionError):
+    """The results were right. Its arguments are the device, and the activations that it had no room for."""
 
 
 class Scaled(torch.autograd.Function):
@@ -311,8 +316,8 @@ def run_case(seed, runtime):
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
     assert plan.fits
     for gpu in plan.machine.devices[:-1]:
-        planned, real = plan.peak_bytes[gpu.name], peaks[RENAME[gpu.name]]
-        assert real <= gpu.memory_bytes, f"{gpu.name} held {real} bytes, and the plan has {planned}"
+        if (excess := peaks[RENAME[gpu.name]] - gpu.memory_bytes) > 0:
+            raise OverMargin(gpu.name, math.ceil(excess / example.nbytes))
     return "equal"
 
 
@@ -329,12 +334,14 @@ def main():
         try:
             counts[runtime, run_case(seed, runtime)] += 1
         except Exception as error:
-            counts[runtime, "FAILED"] += 1
+            is_over = isinstance(error, OverMargin)
+            cause = f"over the margin by up to {error.args[1]} activations" if is_over else "other"
+            counts[runtime, f"FAILED: {cause}"] += 1
             details = traceback.format_exc() if options.tracebacks else " ".join(str(error).split())[:200]
             print(f"{runtime}, seed {seed}: {details}", flush=True)
     for (runtime, outcome), number in sorted(counts.items()):
         print(f"{number:6} {runtime} {outcome}")
-    return any(outcome == "FAILED" for _, outcome in counts)
+    return any(outcome.startswith("FAILED") for _, outcome in counts)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Runs autograd's backward pass, and charges each node's kernels to the op that made the node."""
 
 from bisect import bisect_left
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -62,6 +62,8 @@ class Tape:
         self._accounts: dict[int, Account] = {}
         self._latest: Account | None = None
         self._finished = -1
+        self._recomputed = Work()
+        self._begun: set[int] = set()  # the work of the ops whose backward has started, by `id`
         self._kept: dict[int, list[int]] = {}  # by a region's op: the tensors from outside that it keeps
 
     def claim(self, nodes: Iterable[int], entry: Entry, only: Only = Only.ANYWHERE) -> None:
@@ -98,9 +100,16 @@ class Tape:
         if number in (_ACCUMULATE_GRAD, self._finished):
             return None
         self._latest = self._accounts.get(number, self._latest)
-        if self._latest and torch.is_grad_enabled():  # a checkpoint is recomputing other ops
-            return self._latest[0], Only.ANYWHERE
-        return self._latest
+        if self._latest is None:
+            return None
+        work, only = self._latest
+        if id(work) not in self._begun:
+            self._begun.add(id(work))
+            work.on_cpu.add(self._recomputed.on_cpu.live_bytes)
+            work.on_accelerator.add(self._recomputed.on_accelerator.live_bytes)
+        is_recomputing = torch.is_grad_enabled()  # a checkpoint is running other ops again
+        work.recomputed = self._recomputed if is_recomputing else None
+        return work, Only.ANYWHERE if is_recomputing else only
 
     def _regions(self, nodes: Sequence[int]) -> list[tuple[Hashable, list[int]]]:
         """The outermost ones, each with its ops. `nodes` has the numbers of the nodes below the loss."""
@@ -124,6 +133,7 @@ class Tape:
         return regions
 
     def _join_regions(self, nodes: Sequence[int]) -> None:
+        last_readers = {it: op for op, draft in enumerate(self._builder.ops) for it in draft.reads}
         for region, ops in self._regions(nodes):
             carrier = max(ops, key=lambda op: len(self.entries[op].work.kernels))
             saved = [tensor for op in ops for tensor in self.entries[op].saved]
@@ -134,7 +144,17 @@ class Tape:
                 reads = self._builder.ops[op].reads
                 saved += (tensor for tensor in reads if self._builder.tensors[tensor].writer < ops[0])
             self.entries[carrier].saved = saved
+            if not callable(region):
+                self._hold_gradients(ops, carrier, last_readers)
             self._kept[carrier] = [it for it in saved if self._builder.tensors[it].writer < ops[0]]
+
+    def _hold_gradients(self, ops: Sequence[int], carrier: int, last_readers: Mapping[int, int]) -> None:
+        """A function's backward gets the gradients of all its results at once, and holds them to its end."""
+        results = [it for op in ops if op != carrier for it in self._builder.ops[op].writes]
+        sizes = (self._builder.tensors[it].size_bytes for it in results if last_readers.get(it, -1) > ops[-1])
+        size_bytes, work = sum(sizes), self.entries[carrier].work
+        work.on_cpu.peak_bytes += size_bytes
+        work.on_accelerator.peak_bytes += size_bytes
 
     def _backward(self, entry: Entry) -> Backward:
         tensors = [self._builder.tensors[tensor] for tensor in set(entry.gradients_for)]

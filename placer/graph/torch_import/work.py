@@ -42,6 +42,7 @@ class Work:
     on_accelerator: Allocations = field(default_factory=Allocations)
     mutated: set[int] = field(default_factory=set)  # storages, by `id`
     touched_bytes: dict[int, int] = field(default_factory=dict)  # by the storage's `id`
+    recomputed: "Work | None" = None  # while a checkpoint runs again: what other ops will find allocated
 
 
 Account = tuple[Work, Only]
@@ -102,9 +103,10 @@ class AtenWatcher(TorchDispatchMode):
         old = {id(storage_of(tensor)) for tensor in call.inputs}
         for tensor in call.outputs:
             if id(storage_of(tensor)) not in old:
-                work.on_cpu.add_while_alive(tensor)
-                if only == Only.ANYWHERE:
-                    work.on_accelerator.add_while_alive(tensor)
+                for owner in filter(None, (work, work.recomputed)):
+                    owner.on_cpu.add_while_alive(tensor)
+                    if only == Only.ANYWHERE:
+                        owner.on_accelerator.add_while_alive(tensor)
         if scratch_bytes := cpu_scratch_bytes(function, call):
             work.on_cpu.add(scratch_bytes)
             work.on_cpu.add(-scratch_bytes)
