@@ -3,7 +3,7 @@ BIN := .venv/bin
 STAMP := .venv/.installed
 WORKERS ?= 2
 
-.PHONY: setup demo test lint pytest wheel
+.PHONY: setup demo test lint pytest wheel test-unpinned
 
 setup: $(STAMP)
 
@@ -27,8 +27,17 @@ lint: $(STAMP)
 	$(BIN)/lint-imports
 
 # The workers share the cores, so idle threads must not spin. torch keeps its thread count, which some tests check.
+QUIET_THREADS := OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1
+PYTEST := -m pytest -q -n $(WORKERS) --dist worksteal
+
 pytest: $(STAMP)
-	OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal
+	$(QUIET_THREADS) $(BIN)/python $(PYTEST)
+
+# The runtime's tests on the newest releases that pyproject.toml admits, or on others: WITH="torch==2.11.0".
+test-unpinned:
+	$(PYTHON) -m venv --clear .venv-unpinned
+	.venv-unpinned/bin/python -m pip install --no-compile --editable ".[hf,dev]" $(WITH)
+	$(QUIET_THREADS) .venv-unpinned/bin/python $(PYTEST) tests/runtime tests/graph/torch_import tests/graph/hf_import
 
 wheel: $(STAMP)
 	$(BIN)/python .ci/check_wheel.py

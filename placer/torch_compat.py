@@ -278,6 +278,14 @@ def flat_arguments(module: torch.fx.GraphModule, args: Any, kwargs: Any) -> list
     return flat
 
 
+_needed("export.ExportedProgram._get_flat_args_with_check")
+
+
+def checked_arguments(program: torch.export.ExportedProgram, args: Any, kwargs: Any) -> list[Any]:
+    """As `flat_arguments`, for the program itself. It raises if their shapes break the program's guards."""
+    return list(program._get_flat_args_with_check(tuple(args), dict(kwargs))[0])
+
+
 def keep_gpu_busy(cycles: int) -> None:
     """No public op takes a known time and no memory."""
     _needed("cuda._sleep")(cycles)

@@ -152,20 +152,22 @@ def _skeleton(graph: Graph) -> tuple[Any, list[str]]:
     import torch
     from torch import nn
 
+    from placer.torch_compat import buffer_table, child_table, parameter_table
+
     assert graph.outline is not None
     block, blocks = type("Block", (nn.Module,), {}), set(graph.outline.blocks)
     modules = {"": nn.Module()}
     for path in graph.outline.modules:
         parent, _, name = path.rpartition(".")
-        modules[path] = modules[parent]._modules[name] = block() if path in blocks else nn.Module()
+        modules[path] = child_table(modules[parent])[name] = block() if path in blocks else nn.Module()
     sizes = graph.tensors.size_bytes[graph.weights.tensor].tolist()
     for names, size_bytes, is_parameter in zip(graph.weights.names, sizes, parameters(graph), strict=True):
         weight = nn.Parameter(torch.empty(size_bytes, dtype=torch.uint8, device="meta"), requires_grad=False)
         for parent, _, name in (name.rpartition(".") for name in names if "#" not in name):
             if parent in modules and is_parameter:
-                modules[parent]._parameters[name] = weight
+                parameter_table(modules[parent])[name] = weight
             elif parent in modules:
-                modules[parent]._buffers[name] = weight.data
+                buffer_table(modules[parent])[name] = weight.data
     return modules[""], [block.__name__]
 
 

@@ -1,9 +1,12 @@
+import random
 from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
+import placer
 from placer.machine.machine import Link
 from placer.simulator import simulator as simulator_module
 from placer.simulator.problem import make_problem
@@ -16,6 +19,7 @@ from tests.random_cases import (
     random_placements,
     random_weight_pins,
 )
+from tests.runtime.random_modules import MACHINE, PURE, ROWS, WIDTH, Model, loss_of
 
 RULES = [("ideal", "latency"), ("scheduled", "latency"), ("eager", "latency"), ("ideal", "throughput")]
 
@@ -57,6 +61,20 @@ def test_one_placement_matches_the_reference_in_times_memory_and_transfers(runti
             sent = found.transfers
             copies = zip(problem.flows.tensor[sent.flow], sent.source, sent.target, strict=True)
             assert Counter(reference.Transfer(*copy) for copy in copies) == Counter(expected.transfers), seed
+
+
+@pytest.mark.parametrize("runtime", ["eager", "scheduled"])
+def test_the_memory_of_a_module_with_a_loss_matches_the_reference(runtime):
+    for seed in range(10):
+        rng, model = np.random.default_rng(seed), Model(random.Random(seed), [*PURE])
+        graph = placer.from_torch(model, torch.zeros(ROWS, WIDTH), training=True, loss=loss_of)
+        problem = make_problem(graph, MACHINE, runtime)
+        simulator = Simulator(problem)
+        order = np.arange(len(graph)) if runtime == "eager" else random_order(rng, problem)
+        for placement in random_placements(rng, problem, 5):
+            found = simulator.timeline(simulator.lower(order), placement).peak_bytes
+            found = found + [device.reserved_bytes for device in MACHINE.devices]
+            assert found.tolist() == by_reference(problem, placement, order).peak_bytes, seed
 
 
 @pytest.mark.parametrize(("runtime", "objective"), RULES)

@@ -169,6 +169,16 @@ def test_an_input_starts_at_its_first_reader_and_a_modules_output_returns_there(
     assert run(sketch.build(), GPUS, [0, 1]) == expected
 
 
+@pytest.mark.parametrize(("runtime", "expected"), [("eager", 10 + 200 + 3000), ("scheduled", 200 + 3000)])
+def test_a_module_holds_the_copy_of_its_argument_until_it_returns(runtime, expected):
+    sketch = Sketch(returns_outputs=True)
+    argument, inner, result = sketch.tensor(10), sketch.tensor(200), sketch.tensor(3000)
+    sketch.op(1, writes=[argument])
+    sketch.op(1, [argument], [inner], module="block.first")
+    sketch.op(1, [inner], [result], module="block.second")
+    assert run(sketch.build(), GPUS, [0, 1, 1], runtime)[1] == [10, expected, 0]
+
+
 def test_phases_add_up_by_their_repeats_and_each_pays_for_its_own_copies():
     sketch = Sketch()
     weight = sketch.weight(10)

@@ -18,7 +18,7 @@ from placer.files import PathLike, existing_file
 from placer.graph.torch_import.names import function_name, value_operands, without_dunder
 from placer.graph.torch_import.recorder import Recorder
 from placer.graph.torch_import.tensors import operands
-from placer.torch_compat import ASSERT_METADATA, tree_unflatten
+from placer.torch_compat import ASSERT_METADATA, checked_arguments, tree_unflatten
 
 _INSIDE = torch.empty(0, device="meta")  # holds the place of a value that a group has yet to make
 
@@ -103,8 +103,7 @@ class Exported:
         self, nodes: Sequence[fx.Node], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> dict[fx.Node, Any]:
         try:
-            flat, _ = self._program._get_flat_args_with_check(tuple(args), dict(kwargs))
-            return dict(zip(nodes, flat, strict=True))
+            return dict(zip(nodes, checked_arguments(self._program, args, kwargs), strict=True))
         except Exception as error:
             raise InputError(
                 f"The example inputs do not fit {self.name}: {error}\nLeave them out to use the program's "

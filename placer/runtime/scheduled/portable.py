@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._device import _device_constructors
 
 from placer.errors import InputError
 from placer.graph.torch_import.tensors import operands
 from placer.runtime.scheduled.trace import Here
+from placer.torch_compat import FACTORIES
 
 Invocation = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
@@ -43,7 +43,7 @@ def portable(name: str, invocation: Invocation, result: object) -> Invocation:
         lender = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
         others = {key: item for key, item in kwargs.items() if key != "input"}
         return function, (lender, *rest), {**others, "device": Here}
-    if "device" in kwargs or function in _device_constructors() or not operands((args, kwargs)):
+    if "device" in kwargs or function in FACTORIES or not operands((args, kwargs)):
         return function, args, {**kwargs, "device": Here} if _takes_device(function, kwargs) else kwargs
     is_packed = name in _RECURRENT and not isinstance(args[3], bool)
     if (is_packed or name in _SECOND_ON_CPU) and len(args) > 1 and isinstance(args[1], Tensor):
@@ -52,7 +52,7 @@ def portable(name: str, invocation: Invocation, result: object) -> Invocation:
 
 
 def _takes_device(function: object, kwargs: dict[str, Any]) -> bool:
-    return "device" in kwargs or function in _device_constructors() or function is torch.normal
+    return "device" in kwargs or function in FACTORIES or function is torch.normal
 
 
 def _with_second_on_cpu(

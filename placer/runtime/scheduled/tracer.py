@@ -115,7 +115,7 @@ class Tracer(TorchFunctionMode):
 
     def adopt_aliases(self) -> None:
         """Call when the model has returned, since it may return or keep one that no call has read."""
-        for alias in [it for it in self._detached.keys() if it not in self._numbering]:
+        for alias in [it for it in self._detached if it not in self._numbering]:
             self._adopt(alias, Modes(False, Autocast(self._device_types, None)), None)
 
     def number_of(self, tensor: Tensor) -> int:

@@ -145,6 +145,20 @@ def test_a_checkpoint_recomputes_instead_of_saving(reentrant: bool) -> None:
     assert not together(graph, "first/linear", "block.0/linear")
 
 
+def test_a_recomputation_is_charged_although_the_checkpoints_last_result_is_unused() -> None:
+    def block(model: nn.Module, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        return model.second(hidden).relu_()[1:], hidden + 1
+
+    model = Model(
+        lambda m, x: checkpoint(block, m, m.first(x), use_reentrant=True)[0].sin(),
+        first=nn.Linear(4, 4),
+        second=nn.Linear(4, 4),
+    )
+    graph = from_torch(model, X, training=True)
+    assert graph.flops == (2 + 4) * PRODUCT_FLOPS
+    assert len(trained(graph)) == 4
+
+
 def test_a_custom_function_has_its_own_backward() -> None:
     class Product(torch.autograd.Function):
         @staticmethod

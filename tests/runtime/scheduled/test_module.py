@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import pickletools
+import weakref
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 
 import placer
 from placer.errors import InputError
+from placer.graph.builder import collector_paused
 from tests.lazy_devices import OPS, stand_ins
 from tests.runtime.scheduled.cases import assert_same
 from tests.runtime.scheduled.test_semantics import X
@@ -50,6 +52,15 @@ def test_attributes_are_the_models(scheduled):
     assert not scheduled.training
     scheduled.a = nn.Identity()
     assert_same(scheduled(X), 5 * Net().b(X))
+
+
+def test_a_traced_call_lets_go_of_its_input_without_the_garbage_collector(scheduled):
+    with collector_paused():
+        x = X.clone()
+        given = weakref.ref(x)
+        scheduled(x).sum().backward()
+        del x
+        assert given() is None
 
 
 def loaded(module):
