@@ -5,6 +5,7 @@ Nothing here changes torch. Importing the module checks that this torch has all 
 
 import weakref
 from collections.abc import Callable, Iterable
+from functools import partial
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -97,6 +98,10 @@ class UnguardedDispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+without_script_fusion = partial(_needed("jit.optimized_execution"), False)
+"""Or TorchScript, after a function's first calls, hides its ops behind one autograd node. Undocumented."""
 
 
 def constant_under_compile(function: F) -> F:
@@ -271,7 +276,7 @@ def relink_flat_weights(layer: nn.RNNBase) -> None:
         layer._flat_weight_refs = [None if it is None else weakref.ref(it) for it in layer._flat_weights]
 
 
-def flat_arguments(module: torch.fx.GraphModule, args: Any, kwargs: Any) -> list[Any]:
+def flat_arguments(module: nn.Module, args: Any, kwargs: Any) -> list[Any]:
     """A call's arguments, in the order of the placeholders of an exported program's module."""
     spec: Any = module._in_spec
     flat: list[Any] = spec.flatten_up_to((args, {name: kwargs[name] for name in spec.child(1).context}))

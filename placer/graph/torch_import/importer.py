@@ -30,7 +30,7 @@ from placer.graph.torch_import.recorder import Recorder
 from placer.graph.torch_import.stand_ins import StandIns
 from placer.graph.torch_import.tensors import named_tensors
 from placer.graph.training import Optimizer, add_training_step, optimizer_named
-from placer.torch_compat import FAKE_TENSOR_LIMITS, FAKE_TENSOR_LOGGER
+from placer.torch_compat import FAKE_TENSOR_LIMITS, FAKE_TENSOR_LOGGER, without_script_fusion
 
 
 class Program(Protocol):
@@ -155,7 +155,7 @@ def _record(program: Program, step: _Step, *, fake: bool) -> Recorder:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(step.training))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(torch.jit.optimized_execution(False))
+        stack.enter_context(without_script_fusion())
         if torch.get_default_device().type not in devices:
             stack.enter_context(torch.device("cpu"))
         stack.enter_context(recorder.session())

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from placer.errors import InputError
-from placer.runtime.scheduled.state import RANDOM_SOURCES, Fields, State
+from placer.runtime.scheduled.state import Fields, State
 from placer.runtime.scheduled.trace import Ref
 from placer.torch_compat import RECURRENT_CACHES
 
@@ -77,8 +77,10 @@ def _read(item: Any) -> Any:
         return item.copy()
     if isinstance(item, np.random.Generator):
         return pickle.dumps(item.bit_generator.state)
-    if isinstance(item, RANDOM_SOURCES) and not isinstance(item, random.SystemRandom):
-        return pickle.dumps(item.getstate() if isinstance(item, random.Random) else item.get_state(False))
+    if isinstance(item, np.random.RandomState):
+        return pickle.dumps(item.get_state(legacy=False))
+    if isinstance(item, random.Random) and not isinstance(item, random.SystemRandom):
+        return pickle.dumps(item.getstate())
     return None
 
 

@@ -26,6 +26,10 @@ from placer.runtime.scheduled.workers import Workers, share_cores
 from placer.simulator.record import PlanRecord
 
 
+class _Lease:
+    """Keeps the workers alive. A call's autograd graph holds it, so it must not lead back to the model."""
+
+
 class Executor:
     """One plan on this machine's devices."""
 
@@ -39,7 +43,8 @@ class Executor:
         threads = {at: torch.get_num_threads() if is_whole else len(own) for at, own in cores.items()}
         self._workers = Workers(cores, self.names, threads)
         # A collection can happen on a worker, which cannot wait for itself. At exit, they stay asleep.
-        finalize(self, self._workers.close, wait=False).atexit = False
+        self._lease = _Lease()
+        finalize(self._lease, self._workers.close, wait=False).atexit = False
         self._used = [self.devices[device] for device in used_devices(record)]
         self._streams: Streams = {}
         self._programs: WeakKeyDictionary[Trace, Program] = WeakKeyDictionary()
@@ -84,7 +89,7 @@ class Executor:
         _check_aliases(program.starts, given)
         placed = [self._at_home(tensor, start) for tensor, start in zip(given, program.starts, strict=True)]
         links = Links(self.devices, program.used_devices, self._streams)
-        run = Run(program, self.devices, self._workers, links, caller, self)
+        run = Run(program, self.devices, self._workers, links, caller, self._lease)
         results = dict(zip(program.outputs, run.results(placed), strict=True))
         for start, original, copy in zip(program.starts, given, placed, strict=True):
             if start.last_value is not None:

@@ -97,7 +97,7 @@ class State:
         self._sequences: list[Any] = []
         self._fields: list[Fields] = []
         self._arrays: list[np.ndarray[Any, Any]] = []
-        self._key: list[Hashable] = []
+        self._key: list[Any] = []
         place = len(self.objects)
         self._add(roots)
         while place < len(self.objects):
@@ -190,13 +190,14 @@ class State:
         elif isinstance(item, (tuple, frozenset, *_SEQUENCES)):
             self._sequences += [item] if isinstance(item, _SEQUENCES) else []
             parts += (len(item), *item)
-        has_dict, slots, is_users = _layout(type(item))
+        kind: type = type(item)
+        has_dict, slots, is_users = _layout(kind)
         if has_dict:
             parts.append(vars(item))
         if slots:
             parts.append(Fields(item, slots))
         if is_users:
-            parts.append(type(item))
+            parts.append(kind)
         return parts
 
 

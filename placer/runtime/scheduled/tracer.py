@@ -257,6 +257,7 @@ class Tracer(TorchFunctionMode):
         finally:
             self._watcher.running = None
         if is_below_autograd:
+            assert isinstance(function, compat.OpOverload)
             running.work.mutated = {id(storage_of(it)) for it in mutated_by(function, args, kwargs)}
             running.is_random = seedable(function) is not None
         if own or running.is_random:

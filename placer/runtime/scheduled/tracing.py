@@ -29,7 +29,7 @@ from placer.runtime.scheduled.state import RANDOM_SOURCES
 from placer.runtime.scheduled.trace import Modes, Ref, Trace
 from placer.runtime.scheduled.tracer import Tracer
 from placer.runtime.scheduled.versions import Versions
-from placer.torch_compat import has_backward_hooks, without_dispatch_modes
+from placer.torch_compat import has_backward_hooks, without_dispatch_modes, without_script_fusion
 
 _TRACES_KEPT = 8
 _traces: WeakKeyDictionary[nn.Module, dict[Hashable, Trace]] = WeakKeyDictionary()
@@ -228,7 +228,7 @@ def _modes(call: CallSignature) -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(call.with_grad))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(torch.jit.optimized_execution(False))  # which hides ops in a node of its own
+        stack.enter_context(without_script_fusion())
         if torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))
         stack.enter_context(autocasting(call.autocast))

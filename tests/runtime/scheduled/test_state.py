@@ -1,8 +1,10 @@
 """Python state that a model reads or changes, against the plain model over several calls."""
 
 import copy
+import gc
 import itertools
 import random
+import weakref
 from collections import deque
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -146,6 +148,15 @@ def test_what_forward_keeps_or_draws_carries_over_with_its_gradient(name, device
         found = {key: it for key, it in gradients(model).items() if it is not None}
         results.append([outputs, found, torch.tensor([random.random(), np.random.rand()])])
     assert_same(*results)
+
+
+def test_a_model_that_keeps_its_own_history_is_freed():
+    scheduled, _ = placed(lambda: two_layers(add_in_place, state=torch.zeros(6, 4)))
+    scheduled(X)
+    model = weakref.ref(scheduled.module)
+    del scheduled
+    gc.collect()
+    assert model() is None
 
 
 def test_a_hook_has_its_side_effects_at_each_call():
