@@ -178,6 +178,10 @@ def output_metadata(node: Node) -> list[Any]:
 run_engine = _needed("autograd.Variable._execution_engine.run_backward")
 
 
+INPUT_SAVER = "_NoopSaveInputsBackward"
+"""The node in which a non-reentrant checkpoint keeps its inputs in older releases. It never runs."""
+
+
 def function_of(node: Any) -> Any:
     """The `autograd.Function` that made the node. Only its name is public."""
     return node._forward_cls

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from placer.errors import InputError
 from placer.graph.torch_import.backward import node_of
 from placer.runtime.eager.aligning import Aligning
-from placer.torch_compat import base_of, is_graph_retained, output_metadata, with_version_kept
+from placer.torch_compat import INPUT_SAVER, base_of, is_graph_retained, output_metadata, with_version_kept
 
 Resume = Callable[[], AbstractContextManager[object]]
 """Within this, torch calls find their operands, and a recomputation repeats its first run exactly."""
@@ -38,7 +38,7 @@ class CustomBackwards:
 
     def prepare(self, node: Any, results: Mapping[int, Tensor], start: Resume | None) -> None:
         """`results` are by output. `start` is None if the function made no routed call."""
-        if _STATE in node.metadata:
+        if _STATE in node.metadata or node.name() == INPUT_SAVER:
             return
         edges = [edge for edge in node.next_functions if edge[0] is not None]
         devices = {output_metadata(target)[at].device for target, at in edges}
@@ -64,8 +64,9 @@ class CustomBackwards:
         node.register_prehook(_refuse_to_run)
         self._arguments.update({(node, at): tensor for at, tensor in results.items()})
         with torch.enable_grad(), with_version_kept(tuple(results.values())):
+            owner = get_gradient_edge(next(iter(results.values())))  # in torch 2.11, `node` alone is too weak
             outputs = [tensor.detach_() for tensor in results.values()]
-            _bridge((node, list(results), resume), *outputs, *arguments)
+            _bridge((owner, list(results), resume), *outputs, *arguments)
         bridge: Any = outputs[0].grad_fn
         bridge.metadata[_STATE] = "bridge"
 
@@ -84,8 +85,8 @@ class _Bridge(torch.autograd.Function):
     """Takes a function's results, and then its arguments. Each gradient goes to its argument's device."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Any, list[int], Resume], *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.node, ctx.outputs, ctx.resume = call
+    def forward(ctx: Any, call: tuple[GradientEdge, list[int], Resume], *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.owner, ctx.outputs, ctx.resume = call
         results, arguments = tensors[: len(ctx.outputs)], tensors[len(ctx.outputs) :]
         ctx.devices = [argument.device for argument in arguments]
         ctx.mark_dirty(*results)
@@ -93,11 +94,12 @@ class _Bridge(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
-        node, given = ctx.node, dict(zip(ctx.outputs, incoming, strict=True))
-        if node is None:
+        owner, given = ctx.owner, dict(zip(ctx.outputs, incoming, strict=True))
+        if owner is None:
             raise RuntimeError("Trying to backward through the graph a second time. Pass retain_graph=True.")
         if not is_graph_retained():
-            ctx.node = None  # which frees its saved tensors
+            ctx.owner = None  # which frees its saved tensors
+        node = owner.node
         gradients = [given[at] if at in given else _zeros(it) for at, it in enumerate(output_metadata(node))]
         with ctx.resume():
             result = node.apply(*gradients)
