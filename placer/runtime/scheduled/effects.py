@@ -68,7 +68,7 @@ def without_caches(edits: Edits) -> Edits:
 def _read(item: Any) -> Any:
     """None for an object that holds nothing that can change."""
     if isinstance(item, dict):
-        return {key: dict.__getitem__(item, key) for key in item}
+        return dict(OrderedDict.items(item) if isinstance(item, OrderedDict) else dict.items(item))
     if isinstance(item, Fields):
         return dict(item)
     if isinstance(item, list | set | deque):

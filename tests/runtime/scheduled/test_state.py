@@ -42,7 +42,15 @@ def scaled_by(read, state):
     return lambda: two_layers(lambda self, x: self.b(self.a(x) * read(self.state)), state=state())
 
 
+class Registry(dict):
+    """It lists keys that it has not loaded yet, as some of transformers' do."""
+
+    def __iter__(self):
+        return iter(["unloaded", *self.keys()])
+
+
 READS = {
+    "lazy mapping": (lambda: Registry(a=1.0), lambda it: it["a"], lambda it, gain: it.update(a=gain)),
     "list": (lambda: [[1.0]], lambda it: it[0][0], lambda it, gain: it[0].__setitem__(0, gain)),
     "dict": (lambda: {"a": (1.0,)}, lambda it: it["a"][0], lambda it, gain: it.update(a=(gain,))),
     "set": (lambda: {0.5}, sum, set.add),
