@@ -154,6 +154,7 @@ def schema_of(function: OpOverload) -> torch.FunctionSchema:
 
 next_node_number: Callable[[], int] = _needed("_C._autograd._get_sequence_nr")
 running_node: Callable[[], Node | None] = _needed("_C._current_autograd_node")
+will_run: Callable[[Node], bool] = _needed("_C._will_engine_execute_node")  # in this backward pass
 backward_pass_id: Callable[[], int] = _needed("_C._current_graph_task_id")  # -1 outside any
 with_version_kept = _needed("autograd._unsafe_preserve_version_counter")  # for a write of the same values
 is_graph_retained: Callable[[], bool] = _needed("_C._autograd._get_current_graph_task_keep_graph")
@@ -227,6 +228,12 @@ MODULE_TABLES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_mod
 
 RECURRENT_CACHES = ("_flat_weights", "_flat_weight_refs")
 """The attributes that a recurrent layer sets for itself when it finds that its weights were replaced."""
+
+GLOBAL_SETTINGS = (
+    (vars(nn.modules.module), ["_global_forward_pre_hooks", "_global_forward_hooks"]),
+    (vars(nn.utils.parametrize), ["_cache_enabled", "_cache"]),
+)
+"""The variables, each in its namespace, by which torch changes what any module computes."""
 
 for _name in (f"Module.{CALL_WITH_HOOKS}", "RNNBase._init_flat_weights"):
     _needed(f"nn.{_name}")

@@ -85,7 +85,9 @@ class _Bridge(torch.autograd.Function):
     """Takes a function's results, and then its arguments. Each gradient goes to its argument's device."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[GradientEdge, list[int], Resume], *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, call: tuple[GradientEdge, list[int], Resume], *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
         ctx.owner, ctx.outputs, ctx.resume = call
         results, arguments = tensors[: len(ctx.outputs)], tensors[len(ctx.outputs) :]
         ctx.devices = [argument.device for argument in arguments]

@@ -24,8 +24,10 @@ from placer.runtime.eager.scopes import Scope
 from placer.runtime.eager.streams import Stream
 from placer.runtime.eager.visit import Visit, needs_originals
 from placer.runtime.loss_scaling import guard_loss_scaling
+from placer.runtime.output_gradients import guard_copy
 from placer.torch_compat import (
     CALL_WITH_HOOKS,
+    gradient_hooks,
     has_forward_hooks,
     innermost_function_mode,
     is_in_custom_function,
@@ -194,9 +196,18 @@ def _enter(
             router.regions.watch(tensors_within(output), ())
         if caller is None:
             return output
-        return mapped(output, lambda tensor: router.copies.fetch(undeferred(tensor), caller))
+        return mapped(
+            output, partial(_delivered, router, caller, outer_scope is None and outer_device is None)
+        )
     finally:
         router.switch(outer_scope, outer_device)
+
+
+def _delivered(router: Router, caller: torch.device, leaves_model: bool, tensor: Tensor) -> Tensor:
+    copy = router.copies.fetch(source := undeferred(tensor), caller)
+    if leaves_model and not gradient_hooks(copy):  # it may be returned twice
+        guard_copy(source, copy)
+    return copy
 
 
 def _routed(router: Router, scope: Scope, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:

@@ -13,17 +13,19 @@ from placer.errors import InputError
 from placer.graph.torch_import.tensors import storage_of
 from placer.runtime.checks import torch_device, used_devices
 from placer.runtime.loss_scaling import guard_loss_scaling
+from placer.runtime.output_gradients import guard_inner
 from placer.runtime.scheduled.effects import Origin
 from placer.runtime.scheduled.layout import lay_out
 from placer.runtime.scheduled.links import Links, Streams
 from placer.runtime.scheduled.passes import Run
 from placer.runtime.scheduled.program import Program, Start, compile_program
 from placer.runtime.scheduled.signature import CallSignature
-from placer.runtime.scheduled.state import State
+from placer.runtime.scheduled.state import Fields, State
 from placer.runtime.scheduled.trace import Ref, Trace
 from placer.runtime.scheduled.tracing import TRACING, trace_of
 from placer.runtime.scheduled.workers import Workers, share_cores
 from placer.simulator.record import PlanRecord
+from placer.torch_compat import GLOBAL_SETTINGS, is_in_transform
 
 
 class _Lease:
@@ -48,6 +50,7 @@ class Executor:
         self._used = [self.devices[device] for device in used_devices(record)]
         self._streams: Streams = {}
         self._programs: WeakKeyDictionary[Trace, Program] = WeakKeyDictionary()
+        self._uncompiled = torch.compiler.disable(Executor._call)
         self._state: State | None = None  # the model's at the last call
 
     def close(self) -> None:
@@ -55,8 +58,16 @@ class Executor:
         self._state = None
 
     def call(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if is_in_transform():
+            raise InputError(
+                "A scheduled module cannot run inside vmap, grad or jvp. Plan with runtime='eager'."
+            )
+        return self._uncompiled(self, model, args, kwargs)
+
+    def _call(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with TRACING:
-            own = self._state if self._state and self._state.is_current() else State([model])
+            settings = (Fields(*it) for it in GLOBAL_SETTINGS)
+            own = self._state if self._state and self._state.is_current() else State([model, *settings])
             call = CallSignature(own, args, kwargs, self._autocast_types())
             _check_shapes(call, self.record.graph.input_shapes)
             trace = trace_of(call)
@@ -74,29 +85,38 @@ class Executor:
 
         def returning(tensor: Tensor) -> Tensor:
             is_argument = any(tensor is it for _, it in call.inputs)
-            return tensor if caller in (None, tensor.device) or is_argument else tensor.to(caller)
+            if caller in (None, tensor.device) or is_argument:
+                return tensor
+            copy = tensor.to(caller)
+            if id(tensor) in inner:
+                guard_inner(tensor, run.node, copy)
+            return copy
 
         caller = next((tensor.device for _, tensor in call.inputs), None)
         if program.first_input is not None:
             caller = tensor_at(program.first_input.origin).device
         guard_loss_scaling(model, self._used, caller)
-        results = self._run(program, [tensor_at(start.source.origin) for start in program.starts], caller)
+        links = Links(self.devices, program.used_devices, self._streams)
+        run = Run(program, self.devices, self._workers, links, caller, self._lease)
+        results = self._run(run, [tensor_at(start.source.origin) for start in program.starts])
+        inner = {id(results[value]) for value in program.inner_outputs}
+        for value in program.inner_outputs:
+            guard_inner(results[value], run.node)
         with TRACING:
             return trace.outcome.repeat(call.state, tensor_at, returning)
 
-    def _run(self, program: Program, given: list[Tensor], caller: torch.device | None) -> dict[int, Tensor]:
+    def _run(self, run: Run, given: list[Tensor]) -> dict[int, Tensor]:
         """The program's outputs, by value. Its writes reach the tensors that it is given."""
+        program = run.program
         _check_aliases(program.starts, given)
         placed = [self._at_home(tensor, start) for tensor, start in zip(given, program.starts, strict=True)]
-        links = Links(self.devices, program.used_devices, self._streams)
-        run = Run(program, self.devices, self._workers, links, caller, self._lease)
         results = dict(zip(program.outputs, run.results(placed), strict=True))
         for start, original, copy in zip(program.starts, given, placed, strict=True):
             if start.last_value is not None:
                 original.copy_(results[start.last_value])
             elif start.is_mutated and copy is not original:
                 with torch.no_grad():
-                    original.copy_(copy)
+                    (original if original.shape == copy.shape else original.resize_(copy.shape)).copy_(copy)
         return results
 
     def _at_home(self, tensor: Tensor, start: Start) -> Tensor:

@@ -89,10 +89,16 @@ class ScheduledModule(nn.Module):
         return self
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.state_dict(*args, **kwargs)
+        with TRACING:
+            return self.module.state_dict(*args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.load_state_dict(*args, **kwargs)
+        with TRACING:
+            return self.module.load_state_dict(*args, **kwargs)
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
+        self.module.apply(fn)
+        return self
 
     def __getattr__(self, name: str) -> Any:
         if "module" not in vars(self) or name.startswith("__"):

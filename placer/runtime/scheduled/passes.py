@@ -1,6 +1,7 @@
 """One call's forward and backward pass, and their place in the caller's autograd graph."""
 
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -36,13 +37,17 @@ class Run:
     caller: torch.device | None  # the first input's
     owner: object  # the workers end with it
     tape: dict[int, Any] = field(default_factory=dict)
+    node: Callable[[], Any] = lambda: None  # that of the backward pass, while a result is alive
 
     def results(self, sources: Sequence[Tensor]) -> tuple[Tensor, ...]:
         """A tensor for each of the program's outputs, with a history if it needs one."""
         if not self.program.backward:
             return self.forward(sources)
         exchange: list[Any] = []
+        pairs = zip(self.program.starts, sources, strict=True)
+        sources = [it.detach() if it.requires_grad and not start.gets_gradient else it for start, it in pairs]
         token = _apply_passes(self, exchange, *sources)
+        self.node = weakref.ref(token.grad_fn)
         results: tuple[Tensor, ...] = _apply_results(exchange, self.program.differentiable_outputs, token)
         return results
 
@@ -103,7 +108,7 @@ def _hold_source(step: Step, start: Start, tensor: Tensor) -> None:
     if start.is_differentiable:
         hold(step, start.slot, tensor, as_leaf=not start.is_mutated)
     else:
-        step.slots[start.slot] = tensor.detach() if start.is_mutated else tensor
+        step.slots[start.slot] = tensor if start.last_value is None else tensor.detach()
 
 
 class _Passes(torch.autograd.Function):

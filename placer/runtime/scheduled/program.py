@@ -13,7 +13,7 @@ from itertools import chain, count
 import torch
 
 from placer.runtime.scheduled.differentiation import add_gradient, hold, run_backward
-from placer.runtime.scheduled.layout import Layout
+from placer.runtime.scheduled.layout import Layout, differentiated
 from placer.runtime.scheduled.links import Parcel
 from placer.runtime.scheduled.ops import forward_of
 from placer.runtime.scheduled.step import HOST, Queues, Step, Task
@@ -31,6 +31,7 @@ class Start:
     is_mutated: bool
     last_value: int | None  # if autograd sees a write to it
     is_differentiable: bool
+    gets_gradient: bool  # not if the model only reads it detached
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Program:
     starts: list[Start]
     outputs: dict[int, int]  # slots by value
     differentiable_outputs: list[bool]
+    inner_outputs: set[int]  # the values among them that get a gradient from the model's own ops too
     first_input: Source | None
     random_devices: list[int]
     used_devices: list[int]
@@ -103,6 +105,7 @@ class _Compiler:
         self._seeds = {
             it: device for it, device in self._destinations.items() if trace.values[it].differentiable
         }
+        self._reached = {it for index in layout.backward for it in differentiated(trace, trace.calls[index])}
         self._stretches = find_stretches(trace, layout, self._lanes, self._seeds)
 
     def program(self) -> Program:
@@ -123,6 +126,7 @@ class _Compiler:
             starts=starts,
             outputs=outputs,
             differentiable_outputs=[trace.values[value].differentiable for value in outputs],
+            inner_outputs=self._reached & outputs.keys(),
             first_input=None if layout.first_input is None else self._sources[layout.first_input],
             random_devices=sorted(random),
             used_devices=sorted({device for _, device in self._slots} | set(layout.devices)),
@@ -132,7 +136,8 @@ class _Compiler:
         home, facts = self._layout.homes[source.value], self._trace.values[source.value]
         is_mutated = facts.storage in self._last_mutator
         slot, last_value = self._slot(source.value, home), self._trace.rewritten.get(source.value)
-        return Start(source, slot, home, is_mutated, last_value, facts.differentiable)
+        gets_gradient = source.value in self._reached or source.value in self._seeds
+        return Start(source, slot, home, is_mutated, last_value, facts.differentiable, gets_gradient)
 
     def _slot(self, value: int, device: int) -> int:
         return self._slots.setdefault((value, device), len(self._slots))

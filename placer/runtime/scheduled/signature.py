@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from placer.errors import InputError
 from placer.graph.torch_import.tensors import named_tensors
 from placer.runtime.autocast import settings_of
 from placer.runtime.scheduled.state import State
@@ -28,6 +29,10 @@ class CallSignature:
         self.full_masks = {id(tensor) for name, tensor in self.inputs if _is_full_mask(name, tensor)}
         key: list[Hashable] = [self.with_grad, self.autocast, own.key, self.state.key]
         for tensor in self.state.tensors:
+            if nn.parameter.is_lazy(tensor):
+                raise InputError(
+                    "The model has lazy weights with no shape yet. Call their module once first."
+                )
             key += (tensor.shape, tensor.dtype, tensor.requires_grad, tensor.is_leaf)
         for _, tensor in self.inputs:
             key += (id(tensor) in self.full_masks, tensor.layout == torch.strided and tensor.stride())

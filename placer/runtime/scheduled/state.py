@@ -7,9 +7,12 @@ import logging
 import operator
 import random
 import sys
+import threading
 import weakref
+from array import array
 from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterable, Iterator, MutableMapping
+from contextvars import ContextVar
 from functools import cache, lru_cache, partial
 from itertools import chain
 from types import (
@@ -98,6 +101,7 @@ class State:
         self._fields: list[Fields] = []
         self._arrays: list[np.ndarray[Any, Any]] = []
         self._key: list[Any] = []
+        self._is_watched = True  # whether `_contents` would show every change
         place = len(self.objects)
         self._add(roots)
         while place < len(self.objects):
@@ -109,9 +113,8 @@ class State:
     def is_current(self) -> bool:
         """Whether every object still holds what it held. It takes a fraction of the time of a new state."""
         (sizes, items), (old_sizes, old_items) = self._contents(), self._seen
-        return (
-            sizes == old_sizes and len(items) == len(old_items) and all(map(operator.is_, items, old_items))
-        )
+        is_alike = self._is_watched and sizes == old_sizes and len(items) == len(old_items)
+        return is_alike and all(map(operator.is_, items, old_items))
 
     def _contents(self) -> tuple[list[int], list[Any]]:
         sizes = [*map(len, self._dicts), *map(len, self._sequences), *map(_digest, self._arrays)]
@@ -140,9 +143,13 @@ class State:
             return (*item, *item.values())
         if isinstance(item, Tensor):
             self.tensors.append(item)
+            self._dicts.append(vars(item))
             self._key.append(Tensor)
-            return ()
+            return [*chain.from_iterable(attributes_of(item).items())]
         self._key.append(kind)
+        if (parts := _unwatched_parts(item)) is not None:
+            self._is_watched = False
+            return parts
         if isinstance(item, Fields | MappingProxyType):
             self._fields += [item] if isinstance(item, Fields) else []
             return (*item, *item.values())
@@ -201,8 +208,25 @@ class State:
         return parts
 
 
-def _digest(array: np.ndarray[Any, Any]) -> int:
-    return hash(array.tobytes())
+def attributes_of(tensor: Tensor) -> dict[str, Any]:
+    """Those that were set on it. A subclass's other objects are its own machinery."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter)
+    return {name: it for name, it in vars(tensor).items() if is_plain or type(it) in PLAIN}
+
+
+def _unwatched_parts(item: Any) -> list[object] | None:
+    """The contents of an object that has one set for each thread, or keeps them in raw memory."""
+    if isinstance(item, ContextVar):
+        return [item.get(None)]
+    if isinstance(item, threading.local):
+        return [vars(item)]
+    if isinstance(item, bytearray | array) or type(item).__module__ == "ctypes":
+        return [bytes(item)]
+    return None
+
+
+def _digest(values: np.ndarray[Any, Any]) -> int:
+    return hash(values.tobytes())
 
 
 def _is_opaque(item: object) -> bool:

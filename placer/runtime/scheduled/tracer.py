@@ -175,7 +175,7 @@ class Tracer(TorchFunctionMode):
         accessor = getattr(function, "__name__", "")
         if isinstance(function, compat.HigherOrderOperator) or compat.is_in_transform():
             raise self._numbering.refusal(f"calls {name} as or inside a transform, such as vmap or cond")
-        if name in _ACT_ON_AUTOGRAD and accessor != "__get__" and not self._function:
+        if name in _ACT_ON_AUTOGRAD and not self._function:
             raise self._numbering.refusal(f"uses a tensor's {name} in its forward pass")
         if accessor == "__set__" and name == "data" and not self._function:
             raise self._numbering.refusal("assigns to a tensor's .data")
@@ -327,7 +327,8 @@ class Tracer(TorchFunctionMode):
         will_need = is_below_autograd and with_grad and any(tensor.requires_grad for tensor in inputs)
         written = [tensor for tensor in inputs if id(storage_of(tensor)) in work.mutated]
         for tensor in written:
-            event.written[numbering[tensor]] = with_grad and (tensor.requires_grad or will_need)
+            # A call may turn gradients off for its own write, as `embedding` does for `max_norm`.
+            event.written[numbering[tensor]] = with_grad and (not tensor.is_leaf or will_need)
             storage = numbering.facts[numbering[tensor]].storage
             numbering.facts[storage].form.cloned = storage in self._may_be_copies
             numbering.note_history(tensor)

@@ -25,7 +25,7 @@ from placer.runtime.scheduled.numbering import Numbering
 from placer.runtime.scheduled.randomness import GeneratorWatch
 from placer.runtime.scheduled.recomputation import merged
 from placer.runtime.scheduled.signature import CallSignature
-from placer.runtime.scheduled.state import RANDOM_SOURCES
+from placer.runtime.scheduled.state import RANDOM_SOURCES, attributes_of
 from placer.runtime.scheduled.trace import Modes, Ref, Trace
 from placer.runtime.scheduled.tracer import Tracer
 from placer.runtime.scheduled.versions import Versions
@@ -58,6 +58,7 @@ class _Separate(StandIns):
             if not original.is_leaf:  # autograd lets the model write to it
                 with torch.enable_grad():
                     stand_in = stand_in.clone()
+            vars(stand_in).update(attributes_of(original) | vars(stand_in))
             self._by_original[id(original)] = original, stand_in
         return self._by_original[id(original)][1]
 

@@ -63,6 +63,18 @@ def test_a_traced_call_lets_go_of_its_input_without_the_garbage_collector(schedu
         assert given() is None
 
 
+def test_apply_visits_the_model_itself(scheduled):
+    visited = []
+    scheduled.apply(lambda module: visited.append(type(module)))
+    assert visited == [nn.Linear, nn.Linear, Net]
+
+
+def test_the_compiler_leaves_it_alone_and_a_transform_is_refused(scheduled):
+    assert_same(torch.compile(scheduled, backend="eager")(X), Net()(X))
+    with pytest.raises(InputError, match=r"inside vmap.*runtime='eager'"):
+        torch.vmap(scheduled)(X[None])
+
+
 def loaded(module):
     file = io.BytesIO()
     torch.save(module, file)

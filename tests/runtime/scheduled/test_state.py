@@ -1,11 +1,14 @@
 """Python state that a model reads or changes, against the plain model over several calls."""
 
 import copy
+import ctypes
 import gc
 import itertools
 import random
+import threading
 import weakref
 from collections import deque
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -65,6 +68,22 @@ READS = {
         lambda: [(torch.ones(4),)],
         lambda it: it[0][0],
         lambda it, gain: it.__setitem__(0, (torch.full((4,), gain),)),
+    ),
+    "tensor's attribute": (
+        lambda: torch.ones(4),
+        lambda it: getattr(it, "gain", 1.0),
+        lambda it, gain: setattr(it, "gain", gain),
+    ),
+    "thread's own": (
+        threading.local,
+        lambda it: getattr(it, "gain", 1.0),
+        lambda it, gain: setattr(it, "gain", gain),
+    ),
+    "context variable": (lambda: ContextVar("gain"), lambda it: it.get(1.0), ContextVar.set),
+    "raw memory": (
+        lambda: ctypes.c_double(1),
+        lambda it: it.value,
+        lambda it, gain: setattr(it, "value", gain),
     ),
     "global": (lambda: None, lambda _: GAIN, lambda _, gain: globals().update(GAIN=gain)),
 }
@@ -165,6 +184,41 @@ def test_a_model_that_keeps_its_own_history_is_freed():
     del scheduled
     gc.collect()
     assert model() is None
+
+
+def test_a_hook_on_all_modules_acts_until_it_is_removed():
+    scheduled, plain = placed(lambda: two_layers(lambda self, x: self.b(self.a(x))))
+    with nn.modules.module.register_module_forward_hook(
+        lambda it, _, y: 2 * y if type(it) is nn.Linear else y
+    ):
+        assert_same(scheduled(X), plain(X))
+    assert_same(scheduled(X), plain(X))
+
+
+def test_a_detached_state_cuts_off_the_earlier_steps():
+    def forward(self, x):
+        self.state = self.a(x + self.state.detach())
+        return self.b(self.state)
+
+    models = placed(lambda: two_layers(forward, state=torch.zeros(6, 4)))
+    for model in models * 3:
+        model(X).sum().backward()
+    assert_same(*map(gradients, models))
+
+
+def test_a_buffer_that_an_op_resizes_and_a_weight_that_one_renormalises_keep_the_change():
+    def forward(self, x):
+        torch.amax(self.a(x).detach(), 0, out=self.state.resize_(0))
+        return self.b(self.table(torch.arange(3))) * self.state
+
+    def make():
+        return two_layers(forward, state=torch.zeros(1), table=nn.Embedding(3, 4, max_norm=0.5))
+
+    results = []
+    for model in placed(make, devices=CPUS):
+        model(X).sum().backward()
+        results.append([model.state, model.table.weight, model.table.weight.grad])
+    assert_same(*results)
 
 
 def test_a_hook_has_its_side_effects_at_each_call():
