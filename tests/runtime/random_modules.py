@@ -299,9 +299,11 @@ def run_case(seed, runtime):
     kinds += rng.sample([*EFFECTS], rng.randint(0, len(EFFECTS)))
     model, expected = valid_model(rng, kinds, mode)
     example = torch.zeros(ROWS, WIDTH)
-    graph = placer.from_torch(
-        copy.deepcopy(model), example, training=model.training, loss=loss_of, optimizer=None
-    )
+    try:
+        options = {"training": model.training, "loss": loss_of, "optimizer": None}
+        graph = placer.from_torch(copy.deepcopy(model), example, **options)
+    except placer.InputError as error:  # as when no weight affects the loss
+        return f"refused: {str(error)[:70]}"
     plan = random_plan(rng, graph, runtime)
     first_reader = plan.devices[graph.ops.names[graph.readers[graph.inputs["x"]][0]]]
     device = rng.choice([RENAME.get(first_reader, "cpu"), "cpu"])
