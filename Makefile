@@ -36,7 +36,7 @@ pytest: $(STAMP)
 # The runtime's tests on the newest releases that pyproject.toml admits, or on others: WITH="torch==2.11.0".
 test-unpinned:
 	$(PYTHON) -m venv --clear .venv-unpinned
-	.venv-unpinned/bin/python -m pip install --no-compile --editable ".[hf,dev]" $(WITH)
+	.venv-unpinned/bin/python -m pip install --no-compile --editable ".[all,dev]" $(WITH)
 	$(QUIET_THREADS) .venv-unpinned/bin/python $(PYTEST) tests/runtime tests/graph/torch_import tests/graph/hf_import
 
 wheel: $(STAMP)
