@@ -45,7 +45,7 @@ class SharedAutocast:
         if self.shared is None or (found := settings_of(self.types)) == self.shared:
             return _NOTHING
         changed = [dtype for kind, dtype in found.items() if dtype != self.shared[kind]]
-        return _with_settings(dict.fromkeys(self.types, None if None in changed else changed[0]))
+        return with_settings(dict.fromkeys(self.types, None if None in changed else changed[0]))
 
     def close(self) -> None:
         """Turn off again what was turned on."""
@@ -61,7 +61,7 @@ def settings_of(device_types: Iterable[str]) -> Settings:
 
 
 @contextmanager
-def _with_settings(settings: Settings) -> Iterator[None]:
+def with_settings(settings: Settings) -> Iterator[None]:
     dtypes, before = {kind: torch.get_autocast_dtype(kind) for kind in settings}, settings_of(settings)
     _set(settings)
     try:

@@ -50,9 +50,8 @@ class ModuleProgram:
         with borrowed(self.model, stand_ins.of):
             for name, weight in self._weights():
                 ledger.add_weight(name, weight)
-            for name, value in self._named_arguments(args, kwargs):
-                for path, tensor in named_tensors(value, name):
-                    ledger.add_input(path, tensor)
+            for name, tensor in self._checked_inputs(args, kwargs):
+                ledger.add_input(name, tensor)
             for path, module in self.model.named_modules():
                 for name, value in vars(module).items():
                     if isinstance(value, Tensor | list | dict):
@@ -70,7 +69,7 @@ class ModuleProgram:
         yield from self.model.named_parameters(remove_duplicate=False)
         yield from self.model.named_buffers(remove_duplicate=False)
 
-    def _named_arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[str, object]]:
+    def _checked_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[str, Tensor]]:
         signature = inspect.signature(self.model.forward)
         # A hook may rewrite the arguments before `forward` gets them.
         if not has_forward_pre_hooks(self.model):
@@ -81,9 +80,22 @@ class ModuleProgram:
                     f"The example inputs do not fit {self.name}.forward({some_of(signature.parameters)}): "
                     f"{error}. Pass positional inputs as a tuple in args=, and named ones in kwargs=."
                 ) from error
-        names = [name for name, it in signature.parameters.items() if it.kind <= it.POSITIONAL_OR_KEYWORD]
-        names += [f"args.{index}" for index in range(len(args) - len(names))]
-        return [*zip(names, args, strict=False), *kwargs.items()]
+        return named_inputs(self.model, args, kwargs)
+
+
+def positional_names(model: nn.Module) -> tuple[str, ...]:
+    parameters = inspect.signature(model.forward).parameters
+    return tuple(name for name, it in parameters.items() if it.kind <= it.POSITIONAL_OR_KEYWORD)
+
+
+def named_inputs(
+    model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[tuple[str, Tensor]]:
+    """A call's tensors, under the names that a graph has for them."""
+    names = [*positional_names(model)] if args else []
+    names += [f"args.{index}" for index in range(len(args) - len(names))]
+    arguments = [*zip(names, args, strict=False), *kwargs.items()]
+    return [pair for name, argument in arguments for pair in named_tensors(argument, name)]
 
 
 def _held_tensors(value: Tensor | list[Any] | dict[Any, Any], name: str) -> list[tuple[str, Tensor]]:

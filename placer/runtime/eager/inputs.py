@@ -1,13 +1,12 @@
 """What a placed model reads from its inputs: where the caller is, and whether the plan covers their size."""
 
-import inspect
 import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from placer.errors import PlacerWarning
 from placer.graph.graph import DECODE, Graph
@@ -64,11 +63,6 @@ class PlannedSizes:
                         stacklevel=6,  # the caller of the model
                     )
                     return
-
-
-def positional_names(model: nn.Module) -> tuple[str, ...]:
-    parameters = inspect.signature(model.forward).parameters
-    return tuple(name for name, it in parameters.items() if it.kind <= it.POSITIONAL_OR_KEYWORD)
 
 
 def planned_sizes(positional: tuple[str, ...], graph: Graph) -> PlannedSizes:

@@ -44,8 +44,8 @@ class Executor:
         is_whole = len(cpus) == 1 and not any(device.cores for device in cpus.values())
         threads = {at: torch.get_num_threads() if is_whole else len(own) for at, own in cores.items()}
         self._workers = Workers(cores, self.names, threads)
-        # A collection can happen on a worker, which cannot wait for itself. At exit, they stay asleep.
         self._lease = _Lease()
+        # A collection can happen on a worker, which cannot wait for itself. At exit, they stay asleep.
         finalize(self._lease, self._workers.close, wait=False).atexit = False
         self._used = [self.devices[device] for device in used_devices(record)]
         self._streams: Streams = {}

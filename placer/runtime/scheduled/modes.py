@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 
-from placer.runtime.autocast import settings_of
+from placer.runtime.autocast import settings_of, with_settings
 from placer.runtime.scheduled.trace import Autocast, Modes
 
 
@@ -25,18 +25,10 @@ def in_modes(modes: Modes) -> Iterator[None]:
 @contextmanager
 def autocasting(autocast: Autocast) -> Iterator[None]:
     """A `torch.autocast` block for all the types of device at once, which is how the plan was costed."""
-    types = autocast.device_types
-    before = [(torch.is_autocast_enabled(it), torch.get_autocast_dtype(it)) for it in types]
     torch.autocast_increment_nesting()
     try:
-        for device_type in types:
-            torch.set_autocast_enabled(device_type, autocast.dtype is not None)
-            if autocast.dtype is not None:
-                torch.set_autocast_dtype(device_type, autocast.dtype)
-        yield
+        with with_settings(dict.fromkeys(autocast.device_types, autocast.dtype)):
+            yield
     finally:
-        for device_type, (enabled, dtype) in zip(types, before, strict=True):
-            torch.set_autocast_enabled(device_type, enabled)
-            torch.set_autocast_dtype(device_type, dtype)
         if torch.autocast_decrement_nesting() == 0:
             torch.clear_autocast_cache()

@@ -1,6 +1,5 @@
 """All that decides which torch calls a model makes, short of its tensors' values."""
 
-import inspect
 from collections.abc import Hashable
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from placer.errors import InputError
-from placer.graph.torch_import.tensors import named_tensors
+from placer.graph.torch_import.module import named_inputs
 from placer.runtime.autocast import settings_of
 from placer.runtime.scheduled.state import State
 from placer.runtime.scheduled.trace import Autocast
@@ -25,7 +24,7 @@ class CallSignature:
         self.state = State([args, kwargs], own)
         self.with_grad = torch.is_grad_enabled()
         self.autocast = Autocast(device_types, next(filter(None, settings_of(device_types).values()), None))
-        self.inputs = _named_inputs(self.model, args, kwargs)
+        self.inputs = named_inputs(self.model, args, kwargs)
         self.full_masks = {id(tensor) for name, tensor in self.inputs if _is_full_mask(name, tensor)}
         key: list[Hashable] = [self.with_grad, self.autocast, own.key, self.state.key]
         for tensor in self.state.tensors:
@@ -37,17 +36,6 @@ class CallSignature:
         for _, tensor in self.inputs:
             key += (id(tensor) in self.full_masks, tensor.layout == torch.strided and tensor.stride())
         self.key = tuple(key)
-
-
-def _named_inputs(
-    model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> list[tuple[str, Tensor]]:
-    """Under the names that a graph has for them."""
-    parameters = inspect.signature(model.forward).parameters if args else {}
-    names = [name for name, it in parameters.items() if it.kind <= it.POSITIONAL_OR_KEYWORD]
-    names += [f"args.{index}" for index in range(len(args) - len(names))]
-    arguments = [*zip(names, args, strict=False), *kwargs.items()]
-    return [pair for name, argument in arguments for pair in named_tensors(argument, name)]
 
 
 def _is_full_mask(name: str, tensor: Tensor) -> bool:
