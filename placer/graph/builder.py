@@ -248,9 +248,10 @@ class GraphBuilder:
     def build(self) -> Graph:
         if not self.ops:
             raise InputError(f"{self.name} has no ops, so there is nothing to place. Check the model.")
-        self._check_limits()
-        colocation = self._colocation()
         weights = self.weights.values()
+        sizes = [max(tensor.size_bytes, tensor.cpu_bytes) for tensor in self.tensors]
+        check_limits(self.name, [op.module for op in self.ops] + [it.module for it in weights], sizes)
+        colocation = self._colocation()
         return Graph(
             name=self.name,
             source=self.source,
@@ -278,16 +279,6 @@ class GraphBuilder:
             returns_outputs=self.returns_outputs,
             phases=tuple(self.phases),
         )
-
-    def _check_limits(self) -> None:
-        for path in {op.module for op in self.ops} | {weight.module for weight in self.weights.values()}:
-            check_module_depth(path)
-        sizes = [max(tensor.size_bytes, tensor.cpu_bytes) for tensor in self.tensors]
-        if max(sizes, default=0) > MAX_TENSOR_BYTES or sum(sizes) > MAX_MEMORY_BYTES:
-            raise InputError(
-                f"The tensors of {self.name} are too large: the limits are 1 PiB for one, and 4 EiB for all. "
-                "Check the inputs' shapes, and the units of any sizes."
-            )
 
     def _unique(self, name: str) -> str:
         unique = name
@@ -328,6 +319,17 @@ class GraphBuilder:
             workspace_bytes=ints(op.workspace_bytes for op in ops),
             cpu_workspace_bytes=ints(op.cpu_workspace_bytes for op in ops),
             time_ms={kind: floats(op.time_ms.get(kind, math.nan) for op in ops) for kind in kinds},
+        )
+
+
+def check_limits(name: str, modules: Iterable[str], sizes: Sequence[int]) -> None:
+    """Refuse a graph with these modules and these tensors' bytes, if they are too deep or too large."""
+    for path in set(modules):
+        check_module_depth(path)
+    if max(sizes, default=0) > MAX_TENSOR_BYTES or sum(sizes) > MAX_MEMORY_BYTES:
+        raise InputError(
+            f"The tensors of {name} are too large: the limits are 1 PiB for one, and 4 EiB for all. "
+            "Check the inputs' shapes, and the units of any sizes."
         )
 
 

@@ -1,33 +1,34 @@
 """A stable topological sort."""
 
-import heapq
-from collections.abc import Sequence
+from heapq import heappop, heappush
+
+import numpy as np
+
+from placer.graph.columns import Ragged
 
 
-def topological_order(sources: Sequence[Sequence[int]]) -> tuple[list[int], list[int]]:
+def topological_order(sources: Ragged) -> tuple[list[int], list[int]]:
     """The nodes in order, given each one's predecessors, and a cycle (listed against its edges) or [].
 
     The lowest ready node always goes next, so nodes that are already in order stay so.
     """
-    readers: list[list[int]] = [[] for _ in sources]
-    for node, row in enumerate(sources):
-        for source in row:
-            readers[source].append(node)
-    waiting = list(map(len, sources))
-    ready = [node for node, count in enumerate(waiting) if not count]
+    by_source, counts = sources.inverted(len(sources)), np.diff(sources.starts)
+    ready = np.flatnonzero(counts == 0).tolist()
+    # Python reads these nearly as fast as lists, whose scattered integers would not fit the CPU's cache.
+    starts, readers, waiting = by_source.starts.data, by_source.values.data, counts.data
     order = []
     while ready:
-        order.append(heapq.heappop(ready))
-        for reader in readers[order[-1]]:
+        order.append(node := heappop(ready))
+        for reader in readers[starts[node] : starts[node + 1]]:
             waiting[reader] -= 1
             if not waiting[reader]:
-                heapq.heappush(ready, reader)
+                heappush(ready, reader)
     if len(order) == len(sources):
         return order, []
     # Every stuck node waits for another stuck node, so following them must close a cycle.
     seen_at: dict[int, int] = {}
-    node = next(node for node, count in enumerate(waiting) if count)
+    node = int(np.flatnonzero(counts)[0])
     while node not in seen_at:
         seen_at[node] = len(seen_at)
-        node = next(source for source in sources[node] if waiting[source])
+        node = next(source for source in sources[node].tolist() if waiting[source])
     return order, list(seen_at)[seen_at[node] :]

@@ -9,6 +9,7 @@ from typing import Any
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, helper
 
 from placer.errors import InputError, did_you_mean, some_of
+from placer.graph.columns import Ragged
 from placer.graph.order import topological_order
 from placer.importers.onnx.functions import Callers, Inliner
 from placer.importers.onnx.values import Value
@@ -252,9 +253,8 @@ def _writers(nodes: Sequence[Node]) -> dict[str, int]:
 
 
 def _sorted(nodes: list[Node], writers: dict[str, int]) -> list[Node]:
-    order, cycle = topological_order(
-        [sorted({writers[it] for it in (*node.inputs, *node.captures) if it in writers}) for node in nodes]
-    )
+    read = [{writers[it] for it in (*node.inputs, *node.captures) if it in writers} for node in nodes]
+    order, cycle = topological_order(Ragged.of(list(map(sorted, read))))
     if cycle:
         names = some_of(nodes[index].name for index in reversed(cycle))
         raise InputError(
