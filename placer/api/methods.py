@@ -9,17 +9,15 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from placer.errors import InputError
 from placer.files import PathLike
-from placer.graph.components import diffusion_facts
 from placer.search.anneal.warm_start import carried_over
 from placer.search.baselines.even import even, sharing_devices
 from placer.search.baselines.heft import heft
 from placer.search.baselines.random import random
 from placer.search.baselines.single import single
-from placer.search.diffusion.planner import diffusion_starts
 from placer.search.driver import Budget, Candidate, Method, Search
 from placer.search.grouping import unit_graph
 from placer.search.offload.accelerate import MODES
-from placer.search.offload.homes import gains_by_free_homes, large_model_starts, lifted
+from placer.search.offload.homes import gains_by_free_homes, lifted
 from placer.simulator.execution import check_choice
 from placer.simulator.record import PlanRecord
 
@@ -30,6 +28,9 @@ if TYPE_CHECKING:
 
 PolicyLike: TypeAlias = "Policy | PathLike"
 Network: TypeAlias = "nn.Module | None"
+
+Starts = Callable[[Search, dict[str, Candidate]], list[Candidate]]
+"""Offers a planner's plans to the search, and returns the best, if one is needed. It may add baselines."""
 
 RANDOM_BASELINE_EVALS = 64
 
@@ -144,6 +145,7 @@ def run_method(
     method: str | Method,
     seed: int,
     baselines: dict[str, Candidate],
+    starts: Starts,
     start: PlanRecord | None = None,
     policy: Network = None,
 ) -> None:
@@ -157,7 +159,7 @@ def run_method(
         if may_win(name, method):
             search.offer_baseline(name, found)
     if callable(method):
-        search.annealer = partial(_anneal, baselines)
+        search.annealer = partial(_anneal, baselines, starts)
         if start is not None:
             search.offer_baseline("start", carried_over(search, start))
         search.stage = "search"
@@ -172,7 +174,7 @@ def run_method(
             search.stage = "start"
             own.append(carried_over(search, start))
             search.offer(own[0], wins_ties=True)
-        own += _planners_starts(search, baselines)
+        own += starts(search, baselines)
         if not search.done:
             _load(search, IMPROVERS[method])(search, [*baselines.values(), *own], **trained)
 
@@ -196,19 +198,14 @@ def settle(search: Search, baselines: dict[str, Candidate], start: PlanRecord | 
         search.offer_baseline("start", carried_over(search, start))
 
 
-def _anneal(baselines: dict[str, Candidate], search: Search) -> None:
+def _anneal(baselines: dict[str, Candidate], starts: Starts, search: Search) -> None:
     """The end of `anneal`'s search, for a user's method: its best plan joins the usual starts."""
     own = [] if search.best is None else [search.best]
     for name, found in list(baselines.items()):
         search.offer_baseline(name, found)
-    own += _planners_starts(search, baselines)
+    own += starts(search, baselines)
     if not search.done and search.problem.has_choices:
         _load(search, IMPROVERS["anneal"])(search, list(baselines.values()), extra=own)
-
-
-def _planners_starts(search: Search, baselines: dict[str, Candidate]) -> list[Candidate]:
-    is_diffusion = diffusion_facts(search.problem.graph) is not None
-    return diffusion_starts(search) if is_diffusion else large_model_starts(search, baselines)
 
 
 def _load(search: Search, address: str) -> Callable[..., None]:

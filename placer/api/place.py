@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from numbers import Real
 
-from placer.api.diffusers import check_diffusion_request
 from placer.api.measuring import (
     Evaluator,
     checked_evaluator,
@@ -23,7 +22,7 @@ from placer.api.plan.assignments import Assignment, kept_pins, pins_by_name, rea
 from placer.api.planners import planner_for
 from placer.api.planners.chunks import as_started, plan_with_chunks
 from placer.api.planners.request import Request
-from placer.api.recording import check_seed, checked_inputs
+from placer.api.recording import check_seed, checked_execution, checked_inputs
 from placer.api.saving import Saver
 from placer.cost.memory import Margin
 from placer.cost.profile import Profile
@@ -37,7 +36,6 @@ from placer.search.anneal.warm_start import check_same_ops
 from placer.search.clock import Clock
 from placer.search.driver import Budget, Method, Progress
 from placer.search.offload.accelerate import MODES
-from placer.simulator.execution import Execution, runtime_for
 from placer.simulator.record import PlanRecord
 from placer.simulator.segments import for_pins
 
@@ -123,16 +121,12 @@ def place(
 
     with saver:
         with budget.clock.skipping_compilation():
-            execution = Execution(
-                runtime_for(graph, runtime, target),
-                objective,
-                microbatches,
-                by_accelerate=target == "device-map" or (isinstance(method, str) and method in MODES),
-                schedule=schedule,
+            by_accelerate = isinstance(method, str) and method in MODES
+            execution = checked_execution(
+                graph, runtime, objective, microbatches, schedule, by_accelerate=by_accelerate, target=target
             )
             pins, on_disk = read_assignment(for_pins(graph, execution), machine, pin, None, "pin")
             execution = replace(execution, on_disk=on_disk)
-            check_diffusion_request(graph, execution, target)
             request = Request(
                 graph=graph,
                 machine=machine,
@@ -153,7 +147,7 @@ def place(
                 recompute=recompute,
                 progress=report,
             )
-            record = plan_with_chunks(planner_for(execution), request, saver)
+            record = plan_with_chunks(planner_for(request), request, saver)
         return saver.finish(record)
 
 

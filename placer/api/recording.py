@@ -1,4 +1,4 @@
-"""What `place` and `simulate` share: the check of their first arguments, and the record of their result."""
+"""What `place` and `simulate` share: the checks of their arguments, and the record of their result."""
 
 from numbers import Integral
 
@@ -8,10 +8,12 @@ from placer.cost.memory import Margin, with_margin
 from placer.errors import InputError
 from placer.files import PathLike
 from placer.graph.columns import Ints
+from placer.graph.components import diffusion_facts
 from placer.graph.graph import Graph
 from placer.graph.resident import resident_bytes
 from placer.machine.detect import with_model_freed
 from placer.machine.machine import Machine
+from placer.simulator.execution import Execution, runtime_for
 from placer.simulator.generation import prompt_ms
 from placer.simulator.problem import Placement, Problem
 from placer.simulator.record import PlanRecord
@@ -28,6 +30,28 @@ def checked_inputs(
         )
     machine = Machine.detect() if machine is None else Machine.load(machine)
     return graph, with_margin(with_model_freed(machine, resident_bytes(graph)), graph, margin)
+
+
+def checked_execution(
+    graph: Graph,
+    runtime: str | None,
+    objective: str,
+    microbatches: int,
+    schedule: str | None,
+    *,
+    by_accelerate: bool,
+    target: str | None = None,
+) -> Execution:
+    """How the step is to be run. Refuses a way that could not run this graph."""
+    runtime, by_accelerate = runtime_for(graph, runtime, target), by_accelerate or target == "device-map"
+    execution = Execution(runtime, objective, microbatches, by_accelerate, schedule)
+    is_plain = (runtime, objective) == ("eager", "latency") and not (target or by_accelerate)
+    if not is_plain and diffusion_facts(graph) is not None:
+        raise InputError(
+            f"{graph.name} is a diffusers pipeline, which runs only with the runtime 'eager', "
+            "the objective 'latency', and no target or device map. Leave those out."
+        )
+    return execution
 
 
 def check_seed(seed: int) -> None:

@@ -6,11 +6,10 @@ from functools import partial
 
 import numpy as np
 
-from placer.api.diffusers import check_diffusion_request
 from placer.api.disk_plans import with_expert_cache
 from placer.api.plan import Plan
 from placer.api.plan.assignments import Assignment, kept_pins, read_assignment
-from placer.api.recording import checked_inputs, record_of
+from placer.api.recording import checked_execution, checked_inputs, record_of
 from placer.cost.memory import Margin
 from placer.cost.profile import Profile
 from placer.cost.profiled import with_profile
@@ -25,7 +24,6 @@ from placer.report.schedule import replayed
 from placer.search.baselines.single import nearest_allowed
 from placer.search.offload.accelerate import read_device_map
 from placer.simulator.bounds import lower_bound_ms
-from placer.simulator.execution import Execution, runtime_for
 from placer.simulator.llama_cpp.assigning import assigned_layout
 from placer.simulator.llama_cpp.layout import Site
 from placer.simulator.llama_cpp.parsing import parse_flags
@@ -64,8 +62,9 @@ def simulate(
     """
     graph, machine = checked_inputs(graph, machine, margin)
     machine = with_profile(machine, graph, profile)
-    runtime = runtime_for(graph, runtime)
-    execution = Execution(runtime, objective, microbatches, device_map is not None, schedule)
+    execution = checked_execution(
+        graph, runtime, objective, microbatches, schedule, by_accelerate=device_map is not None
+    )
     execution = replace(execution, recomputed=read_recompute(graph, recompute))
     is_assigned = any(it is not None for it in (devices, weights, device_map))
     if device_map is None:
@@ -83,7 +82,6 @@ def simulate(
         layout = assigned_layout(site, *pins) if is_assigned else parse_flags(site, llama_cpp or "")
         execution = replace(execution, llama_cpp=layout.options)
         pins = Pins(site.op_devices(layout), site.homes(layout))
-    check_diffusion_request(graph, execution)
     make = partial(problem_for, graph, machine, execution)
     problem = make(pins)
     placement = _placement(problem, pins)

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from placer.api.methods import FOR_PIPELINES
 from placer.api.planners.request import Request
 from placer.api.planners.units import plan_units
 from placer.api.recording import record_of
@@ -27,8 +26,6 @@ PROBE_EVALS = 500
 
 def plan_with_checkpoints(request: Request, saver: Saver) -> PlanRecord:
     """The first blocks are recomputed first: by their turn, the backward pass has freed the later ones."""
-    if request.method in FOR_PIPELINES:
-        raise InputError(f"The method {request.name} makes a pipeline. Use the runtime 'pipeline' with it.")
     if request.recompute and request.target is not None:
         raise InputError(
             f"The target {request.target!r} cannot say what is recomputed. Leave out one of the two."

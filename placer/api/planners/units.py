@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from placer.api.diffusers import outrun
 from placer.api.disk_plans import with_expert_cache
 from placer.api.measuring import (
     Evaluator,
@@ -16,6 +16,7 @@ from placer.api.measuring import (
 )
 from placer.api.methods import (
     IMPROVERS,
+    Starts,
     frees_homes,
     may_win,
     run_baselines,
@@ -27,17 +28,16 @@ from placer.api.planners.request import Request
 from placer.api.recording import record_of
 from placer.api.saving import Saver
 from placer.errors import InputError, PlacerError
-from placer.graph.components import diffusion_facts
 from placer.machine.machine import Machine
 from placer.search.anneal.warm_start import carried_over
 from placer.search.convergence import Convergence
-from placer.search.diffusion.baselines import diffusers_baselines
-from placer.search.driver import Candidate, Progress, Search
+from placer.search.driver import Candidate, Search
 from placer.search.fit import check_can_fit, nothing_found
 from placer.search.offload.accelerate import MODES, with_accelerate
+from placer.search.offload.homes import large_model_starts
 from placer.search.penalty import penalty_of
 from placer.simulator.bounds import lower_bound_ms
-from placer.simulator.problem import problem_for, problem_of
+from placer.simulator.problem import Problem, problem_for, problem_of
 from placer.simulator.record import PassedOver, PlanRecord, SearchRecord
 from placer.simulator.simulator import Simulator
 
@@ -45,18 +45,30 @@ LEAST_PASSED_OVER = 0.001
 """A smaller share of the step is not worth a line in the summary."""
 
 
-def plan_units(request: Request, saver: Saver) -> PlanRecord:
+class Offloading(NamedTuple):
+    """How a kind of model is planned when its weights cannot all stay on the fastest device."""
+
+    starts: Starts = large_model_starts
+    # The step times of its library's own ways that are no placement. The plan is no slower, if it can be.
+    peers: Callable[[Problem], Mapping[str, float | None]] | None = None
+    in_real_runs: bool = False  # whether a search with real runs may store weights away from their readers
+
+
+LARGE_MODELS = Offloading()
+
+
+def plan_units(request: Request, saver: Saver, offloading: Offloading = LARGE_MODELS) -> PlanRecord:
     graph, target, evaluator = request.graph, request.target, request.evaluator
     budget, seed, progress = request.budget, request.seed, request.progress
     constraints = constraints_for(request)
     request = with_disk(request, constraints)
-    is_diffusion = diffusion_facts(graph) is not None
+    keeps_homes = runs_the_model(evaluator) and not offloading.in_real_runs
 
     def search_on(machine: Machine) -> Search:
         make = partial(problem_for, graph, machine, request.execution, request.pins, constraints=constraints)
         problem, relaxed = make(), make(with_free_homes=True)
         tied = Search(Simulator(problem), budget, seed, lower_bound_ms(relaxed), progress, relaxed)
-        if (runs_the_model(evaluator) and not is_diffusion) or not frees_homes(tied, request.method):
+        if keeps_homes or not frees_homes(tied, request.method):
             return tied
         search = Search(Simulator(relaxed), budget, seed, tied.lower_bound_ms, progress)
         search.tied = tied.simulator
@@ -68,13 +80,12 @@ def plan_units(request: Request, saver: Saver) -> PlanRecord:
         search.set_penalty(penalty_of(search.problem, request.min_gain))
     if request.is_penalised and not request.has_limit:
         search.budget = replace(budget, convergence=_convergence(search))
-    has_peers = is_diffusion and not request.pin
     if evaluator is None:
-        peers = diffusers_baselines(search.relaxed) if has_peers else {}
-        record = with_expert_cache(_simulated(search, request, saver, peers))
+        peers = offloading.peers(search.relaxed) if offloading.peers else {}
+        record = with_expert_cache(_simulated(search, request, saver, offloading.starts, peers))
     else:
-        record = _measured(search, request, saver, evaluator, search_on, progress)
-        peers = diffusers_baselines(problem_of(record, with_free_homes=True)) if has_peers else {}
+        record = _measured(search, request, saver, offloading.starts, evaluator, search_on)
+        peers = offloading.peers(problem_of(record, with_free_homes=True)) if offloading.peers else {}
     record = replace(record, baselines={**record.baselines, **peers})
     may_map = not request.pin and target in (None, "device-map")
     return with_accelerate(record) if may_map or not MODES.keys().isdisjoint(record.baselines) else record
@@ -93,7 +104,7 @@ def _stopped_by(search: Search) -> str:
 
 
 def _simulated(
-    search: Search, request: Request, saver: Saver, peers: Mapping[str, float | None]
+    search: Search, request: Request, saver: Saver, starts: Starts, peers: Mapping[str, float | None]
 ) -> PlanRecord:
     method, name, seed = request.method, request.name, request.seed
     start, policy = request.start, request.policy
@@ -102,7 +113,7 @@ def _simulated(
         search, lambda it: _record(search, it, baselines, _search_record(search, name, seed), request)
     )
     try:
-        run_method(search, method, seed, baselines, start, policy)
+        run_method(search, method, seed, baselines, starts, start, policy)
         saver.hold_interrupts()
         stopped_by = _stopped_by(search)
     except KeyboardInterrupt:
@@ -115,11 +126,18 @@ def _simulated(
         stopped_by = "interrupt"
     is_penalised = search.penalty is not None
     settle(search, baselines, start if request.min_gain is None else None)
-    outrun(search, peers)
+    _outrun(search, peers)
     if search.best is None or not search.best.fits:
         raise _nothing_found(search, search.best, name)
     record = _record(search, search.best, baselines, _search_record(search, name, seed, stopped_by), request)
     return replace(record, passed_over=_passed_over(search, record.step_ms) if is_penalised else None)
+
+
+def _outrun(search: Search, peers_ms: Mapping[str, float | None]) -> None:
+    """A simpler plan is not worth being slower than a peer. Call with no penalty set."""
+    fastest, least_ms = search.fastest, min(filter(None, peers_ms.values()), default=None)
+    if search.best and fastest and least_ms and search.best.timeline.step_ms > least_ms:
+        search.offer(search.exact(fastest.placement, fastest.order))
 
 
 def _passed_over(search: Search, step_ms: float) -> PassedOver | None:
@@ -139,9 +157,9 @@ def _measured(
     first: Search,
     request: Request,
     saver: Saver,
+    starts: Starts,
     evaluator: Evaluator,
     search_on: Callable[[Machine], Search],
-    progress: Callable[[Progress], None],
 ) -> PlanRecord:
     """Search with real runs. The plan's simulated times are for the machine as those runs corrected it."""
     method, name, seed = request.method, request.name, request.seed
@@ -156,11 +174,11 @@ def _measured(
             return _record(now, _simulated_on(now, best), {}, searched, request)
 
         saver.watch(search, checkpoint)
-        run_method(search, method, seed, {}, start, policy)
+        run_method(search, method, seed, {}, starts, start, policy)
 
     has_method = list(eligible) != [method]  # a method that is a baseline has nothing to search
     selection = run_selection(
-        first, evaluator, baselines, eligible, explore if has_method else None, seed, progress
+        first, evaluator, baselines, eligible, explore if has_method else None, seed, request.progress
     )
     saver.hold_interrupts()
     if start is not None and selection.stopped_by == "interrupt" and selection.evals == 0:
