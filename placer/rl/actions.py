@@ -68,8 +68,13 @@ def _edge_directions(data: Data, scores: Features, noise: NoiseConfig, rng: np.r
     x, (source, target) = data.x.numpy(), data.edge_index.numpy()
     mixes = rng.standard_normal((2, noise.directions, x.shape[1]), np.float32) / 2
     ends = np.einsum("ekf,nf->ekn", mixes, x)
-    rows = [data.edge_attr.numpy().T, _bounded(scores), np.sin(ends[0][:, source] + ends[1][:, target]) / 2]
-    return np.ascontiguousarray(noise.edges * np.vstack(rows), np.float32)
+    features = data.edge_attr.shape[1]
+    directions = np.empty((features + 1 + noise.directions, len(scores)), np.float32)
+    directions[:features], directions[features] = data.edge_attr.numpy().T, _bounded(scores)
+    for row, of_source, of_target in zip(directions[features + 1 :], *ends, strict=True):
+        row[:] = np.sin(of_source[source] + of_target[target]) / 2
+    directions *= noise.edges
+    return directions
 
 
 def _device_directions(
@@ -80,13 +85,16 @@ def _device_directions(
     direction is centred.
     """
     scores = prediction.device_scores.detach().numpy()
-    rows = [noise.positions * data.pair.numpy().transpose(2, 0, 1), noise.positions * _bounded(scores)[None]]
-    for label in (data.module.numpy(), prediction.member[0].numpy()):
-        shape = noise.directions, label.max() + 1, scores.shape[1]
-        rows.append(noise.layouts * rng.standard_normal(shape, np.float32)[:, label])
-    directions = np.concatenate(rows)
+    features = data.pair.shape[2]
+    directions = np.empty((features + 1 + 2 * noise.directions, *scores.shape), np.float32)
+    directions[:features], directions[features] = data.pair.numpy().transpose(2, 0, 1), _bounded(scores)
+    directions[: features + 1] *= noise.positions
+    labels = data.module.numpy(), prediction.member[0].numpy()
+    for rows, label in zip(np.split(directions[features + 1 :], 2), labels, strict=True):
+        for row in rows:
+            row[:] = noise.layouts * rng.standard_normal((label.max() + 1, row.shape[1]), np.float32)[label]
     directions -= directions.mean(axis=2, keepdims=True)
-    return np.ascontiguousarray(directions.reshape(len(directions), -1), np.float32)
+    return directions.reshape(len(directions), -1)
 
 
 def _bounded(scores: Features) -> Features:

@@ -53,5 +53,6 @@ class Adaptation:
                 best = environment.best
                 descend(optimizer, sampled_loss(mean, space, environment, config.samples)[0])
                 idle = idle + 1 if environment.best is best else 0
+            del space  # before the next is made, since it is large
             if environment.best is not None:
                 yield environment.best

@@ -49,7 +49,7 @@ class Policy(nn.Module):
         self.decoder = Decoder().float()
 
     def forward(self, data: Data) -> Prediction:
-        data = _converted(data, torch.device("cpu"), torch.float32)
+        data = _converted(data, torch.device("cpu"), torch.float32, copy=False)
         edge_scores = data.prior + _output("grouper", self.grouper, data, (data.num_edges,), "(edges,)")
         groups = group_data(data, edge_scores)
         scores = _output("placer", self.placer, groups, groups.pair.shape[:2], "(groups, devices)")
@@ -102,11 +102,11 @@ def inference_copy(policy: Policy) -> Policy:
         ) from error
 
 
-def _converted(data: Data, device: torch.device, dtype: torch.dtype) -> Data:
+def _converted(data: Data, device: torch.device, dtype: torch.dtype, *, copy: bool = True) -> Data:
     def convert(value: object) -> object:
         if not isinstance(value, Tensor):
             return value
-        return value.to(device, dtype if value.is_floating_point() else value.dtype, copy=True)
+        return value.to(device, dtype if value.is_floating_point() else value.dtype, copy=copy)
 
     return Data(**{name: convert(value) for name, value in data.items()})
 
