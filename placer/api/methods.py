@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, TypeAlias
@@ -14,6 +15,7 @@ from placer.search.baselines.even import even, sharing_devices
 from placer.search.baselines.heft import heft
 from placer.search.baselines.random import random
 from placer.search.baselines.single import single
+from placer.search.convergence import CONFIG as CONVERGENCE
 from placer.search.driver import Budget, Candidate, Method, Search
 from placer.search.grouping import unit_graph
 from placer.search.offload.accelerate import MODES
@@ -174,9 +176,38 @@ def run_method(
             search.stage = "start"
             own.append(carried_over(search, start))
             search.offer(own[0], wins_ties=True)
-        own += starts(search, baselines)
+        planned = starts(search, baselines)
+        plans = [*baselines.values(), *own, *planned]
+        if method == "auto" and policy is None and planned:
+            _try_annealing(search, planned[0], plans)
         if not search.done:
-            _load(search, IMPROVERS[method])(search, [*baselines.values(), *own], **trained)
+            _load(search, IMPROVERS[method])(search, plans, **trained)
+
+
+def _try_annealing(search: Search, planned: Candidate, plans: list[Candidate]) -> None:
+    """With no limit given, a planner's plan that leads ends the search, unless a short annealing beats it.
+
+    Where the weights decide the step time, the rest of the search earns about 1%. Where branches or overlap
+    do, annealing gains at once. Its plan then joins `plans`.
+    """
+    budget, penalty, convergence = search.budget, search.penalty, search.budget.convergence
+    if convergence is None or penalty is None or search.best is None or search.done:
+        return
+    if not planned.fits or search.best.cost_ms < planned.cost_ms * (1 - CONVERGENCE.least_gain):
+        return
+    wanted_ms = search.fastest_ms * (1 - CONVERGENCE.trial_gain * penalty.min_gain)
+    anneal = _load(search, IMPROVERS["anneal"])
+    until_seconds = budget.clock.seconds + convergence.trial_seconds
+    search.budget = replace(budget, seconds=min(budget.seconds, until_seconds))
+    try:
+        anneal(search, plans)
+    finally:
+        search.budget = budget
+    if search.fastest_ms > wanted_ms:
+        convergence.end()
+    elif not search.done:
+        search.set_penalty(penalty)  # annealing ends with the whole penalty, but cannot start with it
+        plans.append(search.best)
 
 
 def settle(search: Search, baselines: dict[str, Candidate], start: PlanRecord | None) -> None:

@@ -15,6 +15,10 @@ class ConvergenceConfig:
     patience_seconds: float = 2.0  # ... and at least this much longer,
     patience_seconds_per_op: float = 1e-3  # or this much, since a large graph's moves are slow
     near_share: float = 0.25  # of that patience, for a split that is already near the bound
+    # Annealing gets a short trial against a planner's plan, to save this share of the prediction's error.
+    trial_gain: float = 0.2
+    trial_seconds: float = 0.5
+    trial_seconds_per_op: float = 1e-4
 
 
 CONFIG = ConvergenceConfig()
@@ -33,11 +37,18 @@ class Convergence:
     def is_near(self) -> bool:
         return self.fastest_ms <= self.near_ms
 
+    @property
+    def trial_seconds(self) -> float:
+        return max(CONFIG.trial_seconds, CONFIG.trial_seconds_per_op * self.ops)
+
+    def end(self) -> None:
+        self.seconds = 0.0
+
     def note(self, now_seconds: float, step_ms: float, is_split: bool) -> None:
         """Take account of a plan that fits, and is the fastest so far."""
         is_near = step_ms <= self.near_ms
         if self.seconds == 0 or (is_near and not is_split):  # no split could save enough to be chosen
-            self.seconds = 0.0
+            self.end()
         elif step_ms > self.fastest_ms * (1 - CONFIG.least_gain):
             return
         else:

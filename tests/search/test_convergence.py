@@ -5,6 +5,8 @@ import torch
 
 import placer
 from placer.search.convergence import CONFIG, Convergence
+from placer.search.driver import Budget, Search
+from placer.search.offload import planner
 
 
 @pytest.fixture(scope="module")
@@ -57,3 +59,44 @@ def test_the_bound_counts_the_hosts_time_in_all_three_passes(chain):
     plan = placer.simulate(chain, "2x rtx4090 + cpu")
     assert sum(plan._record.load_ms) < 0.6 * plan.step_ms  # so the GPU's time alone says little
     assert 0.9 * plan.step_ms < plan.lower_bound_ms <= plan.step_ms
+
+
+@pytest.fixture(scope="module")
+def wide():
+    """Ten equal layers of 256 MiB. All that a plan can do is to fill the GPU with them."""
+    with torch.device("meta"):
+        model = torch.nn.Sequential(*(torch.nn.Linear(8192, 8192) for _ in range(10)))
+        return placer.from_torch(model, torch.zeros(1, 8192))
+
+
+@pytest.fixture
+def full_searches(monkeypatch):
+    """The plans that each search with the networks would have started from."""
+    starts = []
+    monkeypatch.setattr("placer.api.auto.auto", lambda _, plans: starts.append(plans))
+    return starts
+
+
+@pytest.mark.parametrize(
+    ("options", "goes_on"), [({}, False), ({"time_limit": 60}, True), ({"min_gain": 0}, True)]
+)
+def test_an_offload_plan_that_annealing_cannot_beat_ends_a_default_search(
+    wide, full_searches, options, goes_on
+):
+    search = placer.place(wide, "t4:2GiB + cpu", **options)._record.search
+    assert bool(full_searches) == goes_on
+    assert goes_on or search.stopped_by in ("converged", "near")
+
+
+def test_the_search_goes_on_if_annealing_beats_the_offload_planner(wide, full_searches, monkeypatch):
+    def slow_plan(search):  # it leads, but most of the GPU is left empty
+        placement = planner.offload(Search(search.simulator, Budget(evals=1))).placement
+        placement[len(placement) // 5 :] = 1
+        search.offer(plan := search.exact(placement, search.program_order))
+        return plan
+
+    monkeypatch.setattr("placer.search.offload.homes.offload", slow_plan)
+    monkeypatch.setattr("placer.api.methods.BASELINES", {})
+    placer.place(wide, "t4:2GiB + cpu")
+    [(planned, annealed)] = full_searches
+    assert annealed.timeline.step_ms < 0.9 * planned.timeline.step_ms
