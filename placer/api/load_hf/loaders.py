@@ -15,12 +15,10 @@ from placer.api.plan import Plan
 from placer.api.recording import checked_inputs
 from placer.errors import InputError, NoFitError, PlacerWarning, format_bytes
 from placer.files import PathLike
-from placer.graph.quantize import BITSANDBYTES
 from placer.importers.hf import from_hf
 from placer.importers.hf.configs import empty_model, first_line, model_class, transformers_logs_off
 from placer.importers.hf.hub import Source
 from placer.importers.hf.lora import base_name, with_planned_adapters
-from placer.importers.hf.quantization import stored_settings
 from placer.importers.hf.schemes import Scheme
 from placer.machine.machine import Machine
 from placer.runtime import checks
@@ -28,7 +26,7 @@ from placer.runtime.eager.generating import generate_as_planned
 from placer.runtime.held import weight_homes
 from placer.runtime.weights import loading
 from placer.runtime.weights.checkpoints import Checkpoint, open_checkpoint
-from placer.runtime.weights.quantized import check_stored_dtype, mark_loadable, quantizing_bytes
+from placer.runtime.weights.quantized import mark_loadable, quantizing_bytes
 from placer.search.offload.dispatch import map_devices
 
 NEW_TOKENS = 128
@@ -82,8 +80,6 @@ def load_placed(job: Job, dtype: torch.dtype, scheme: Scheme | None, stored: obj
             "out of the machine."
         )
     checkpoint = job.checkpoint()
-    if scheme and scheme.quantizer == BITSANDBYTES and stored_settings(model.config):
-        check_stored_dtype(dtype, checkpoint)
     if not (job.saved or model.training or model.can_generate()) and loading.lacks_head(model, checkpoint):
         warnings.warn(
             f"{name} has no weights for the head of the {type(model).__name__} that its config names, so "

@@ -145,9 +145,9 @@ def model_class(config: Config) -> Any:
     )
 
 
-def empty_model(config: Config, dtype: torch.dtype) -> Any:
+def empty_model(config: Config, dtype: torch.dtype, kind: type | None = None) -> Any:
     """The model on the meta device, with the dtypes that `from_pretrained` would give it."""
-    chosen = model_class(config)
+    chosen: Any = kind or model_class(config)
     try:
         with torch.device("meta"):
             model = chosen._from_config(config, dtype=dtype)

@@ -23,6 +23,7 @@ from placer.runtime.checks import free_bytes
 from placer.runtime.held import Slot, slots_of, tied_slots
 from placer.runtime.weights.checkpoints import INDEX, WHOLE, Checkpoint, opened
 from placer.runtime.weights.disk.install import unread_tensors
+from placer.runtime.weights.dtypes import check_dtypes
 from placer.runtime.weights.quantized import loader_arguments, take_layers
 from placer.runtime.weights.unused import unused_weights
 from placer.simulator.record import PlanRecord
@@ -153,6 +154,7 @@ def _through_transformers(
     model: Any, checkpoint: Checkpoint, homes: Homes, graph: Graph, unread: Unread
 ) -> None:
     """Load a second model with `from_pretrained`, which alone knows how to rename, join and cast weights."""
+    check_dtypes(model, checkpoint)
     config, slots = copy.deepcopy(model.config), _tied_slots(model)
     if checkpoint.entry.name not in (WHOLE, INDEX):
         config.transformers_weights = checkpoint.entry.name

@@ -17,7 +17,6 @@ from placer.importers.hf.schemes import Scheme
 from placer.importers.torch.formats import MARKS, formats_of
 from placer.importers.torch.quantized_layers import layers_of
 from placer.importers.torch.quantized_tensors import is_quantized
-from placer.runtime.weights.checkpoints import Checkpoint
 
 _LOADERS_ATTRIBUTES = {"hf_quantizer", "is_quantized", "quantization_method"}
 _LOADERS_ATTRIBUTES |= {"is_loaded_in_4bit", "is_loaded_in_8bit"}
@@ -53,23 +52,6 @@ def mark_loadable(model: Any, scheme: Scheme | None) -> None:
             f"quantise with {scheme.quantizer}: they would keep their "
             f"{format_bytes(sum(it.nbytes for it in stacks))}. Leave the dtype out, so that experts are "
             "offloaded, or use a checkpoint whose experts are quantised, such as a GGUF file."
-        )
-
-
-def check_stored_dtype(dtype: torch.dtype, checkpoint: Checkpoint) -> None:
-    """For a checkpoint of bitsandbytes, whose loader leaves the plain matrices in the files' dtype."""
-    stored = {
-        str(it.dtype).removeprefix("torch.")
-        for key, it in checkpoint.tensors.items()
-        if it.dtype
-        and len(it.shape) > 1
-        and key.endswith(".weight")
-        and f"{key}.absmax" not in checkpoint.tensors
-    }
-    if stored and (wanted := str(dtype).removeprefix("torch.")) not in stored:
-        raise InputError(
-            f"{checkpoint.name} has its unquantised weights in {min(stored)}, and transformers does not "
-            f"convert them to {wanted}. Plan with dtype={min(stored)!r}."
         )
 
 

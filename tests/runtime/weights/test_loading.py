@@ -90,6 +90,29 @@ def test_a_model_on_the_meta_device_is_filled_in_place_in_its_own_dtype_and_stay
     assert_same(model(TOKENS, labels=TOKENS).logits, plain.double()(TOKENS, labels=TOKENS).logits, 1e-9)
 
 
+def test_a_weight_that_the_loader_would_round_is_refused_before_any_is_read(tmp_path):
+    plain = fresh("llama")
+    plain.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        model = type(plain)(plain.config).bfloat16().eval()
+    model.model.norm.float()
+    model.lm_head.float()
+    plan = placer.simulate(placer.from_torch(model, kwargs={"input_ids": TOKENS, "use_cache": False}), "cpu")
+    with pytest.raises(InputError, match=r"would convert model.norm.weight.* to bfloat16"):
+        placer.apply(model, plan, checkpoint=tmp_path)
+    assert all(weight.is_meta for weight in model.parameters())
+
+
+def test_weights_that_the_loader_keeps_in_float32_are_taken(tmp_path):
+    plain = fresh("t5")
+    plain.save_pretrained(tmp_path)
+    loaded = type(plain).from_pretrained(tmp_path, dtype=torch.float16)
+    dtypes = [weight.dtype for weight in loaded.parameters()]
+    assert set(dtypes) == {torch.float16, torch.float32}
+    model = placer.load_hf(tmp_path, "cpu", dtype="float16", **WORKLOAD)
+    assert [weight.dtype for weight in model.parameters()] == dtypes
+
+
 def test_a_checkpoint_that_lacks_a_weight_is_refused(tmp_path):
     fresh("llama").save_pretrained(tmp_path)
     weights = load_file(tmp_path / "model.safetensors")

@@ -199,6 +199,15 @@ def test_a_dtype_that_a_quantised_checkpoint_cannot_take_is_refused(folders, dty
         placer.load_hf(folders / "nf4", dtype=dtype, **SPLIT)
 
 
+@pytest.mark.parametrize("kind", ["nf4", "int8"])
+def test_apply_refuses_a_quantised_checkpoint_that_would_change_the_models_dtype(folders, kind):
+    with torch.device("meta"):
+        model = hf.LlamaForCausalLM(hf.AutoConfig.from_pretrained(folders / kind)).bfloat16()
+    plan = placer.simulate(placer.from_hf(folders / kind, dtype="bfloat16", **WORKLOAD), "cpu")
+    with pytest.raises(InputError, match="Plan with dtype='float32'"):
+        placer.apply(model, plan, checkpoint=folders / kind)
+
+
 @pytest.mark.parametrize(("planned", "given"), [("torchao", "plain"), ("plain", "nf4"), ("torchao", "int8")])
 def test_a_plan_for_another_librarys_weights_is_refused(folders, planned, given):
     plan = placer.simulate(placer.from_hf(folders / planned, prompt=1), "cpu")
