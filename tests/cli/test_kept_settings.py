@@ -3,6 +3,7 @@
 import torch
 
 import placer
+from tests.hf_cases import generation
 
 
 def test_a_resumed_search_keeps_the_micro_batches(run, folder):
@@ -20,3 +21,15 @@ def test_a_device_map_is_simulated_again_as_accelerate_runs_it(run, folder):
     assert run("simulate plan.json -o again.json").code == 0
     again = placer.Plan.load(folder / "again.json")
     assert (again.step_ms, again.target) == (plan.step_ms, "device-map")
+
+
+def test_a_device_map_on_a_disk_gets_no_cache_of_experts_when_it_is_simulated_again(run, folder):
+    graph, machine = generation("experts", 1, 4, dtype="bfloat16"), "cpu:8GiB + disk"
+    plan = placer.simulate(graph, machine, device_map={"": "cpu", "model.layers.1": "disk"})
+    cached = placer.simulate(graph, machine, plan.devices, weights=plan.weights)
+    assert cached._record.expert_cache_bytes > 0
+    plan.save(folder / "plan.json")
+    assert run("simulate plan.json -o again.json").code == 0
+    again = placer.Plan.load(folder / "again.json")
+    assert (again._record.expert_cache_bytes, again.peak_bytes) == (0, plan.peak_bytes)
+    assert again.step_ms == plan.step_ms
