@@ -22,6 +22,7 @@ from placer.api.plan.assignments import Assignment, kept_pins, pins_by_name, rea
 from placer.api.planners import planner_for
 from placer.api.planners.chunks import as_started, plan_with_chunks
 from placer.api.planners.request import Request
+from placer.api.precompile import precompiling
 from placer.api.recording import check_seed, checked_execution, checked_inputs
 from placer.api.saving import Saver
 from placer.cost.memory import Margin
@@ -120,7 +121,7 @@ def place(
             progress(state)
 
     with saver:
-        with budget.clock.skipping_compilation():
+        with budget.clock.skipping_compilation(), precompiling():
             by_accelerate = isinstance(method, str) and method in MODES
             execution = checked_execution(
                 graph, runtime, objective, microbatches, schedule, by_accelerate=by_accelerate, target=target

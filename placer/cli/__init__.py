@@ -6,9 +6,15 @@ import re
 import sys
 from collections.abc import Sequence
 
+YOUNG_COLLECTIONS = 1000
+"""How many come before a full collection of garbage. Python's default is 10."""
+
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command line, by default the process's own, and exit with its code."""
+    if arguments is None:
+        # Importing and compiling make millions of objects that stay, which full collections scan in vain.
+        gc.set_threshold(*gc.get_threshold()[:2], YOUNG_COLLECTIONS)
     try:
         from placer.cli.app import app
 

@@ -4,7 +4,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from placer.report.text import counted, format_ms, printable
 
@@ -24,8 +24,28 @@ def progress_bar(waiting: str) -> Iterator["Callable[[Progress], None] | None"]:
         yield None
         return
     newest: deque[Progress] = deque(maxlen=1)
-    with _drawing(lambda width: _line(newest[0] if newest else None, waiting, width)):
-        yield newest.append
+    with _compilations() as events:
+
+        def line(width: int) -> "RenderableType":
+            ended = sum(it.is_end for _, it in events[:])
+            if len(events) > 2 * ended:
+                return _line(None, f"Compiling, which later runs skip: {counted(ended, 'function')}", width)
+            return _line(newest[0] if newest else None, waiting, width)
+
+        with _drawing(line):
+            yield newest.append
+
+
+@contextmanager
+def _compilations() -> Iterator[list[tuple[float, Any]]]:
+    """A growing list of the starts and ends of numba's compilations, if the command has loaded it."""
+    if "numba" not in sys.modules:
+        yield []
+        return
+    from numba.core import event
+
+    with event.install_recorder("numba:compile") as recorder:
+        yield recorder.buffer
 
 
 @contextmanager

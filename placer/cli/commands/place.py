@@ -116,9 +116,9 @@ def place(
         microbatches = saved.microbatches if microbatches is None else microbatches
     if microbatches is None and start is not None:
         microbatches = placer.Plan.load(start).microbatches
-    waiting = "Starting the search (the first run also compiles it)"
     try:
-        with progress_bar(waiting) as progress, redirect_stdout(sys.stderr):  # a model that runs may print
+        # A model that runs may print.
+        with progress_bar("Starting the search") as progress, redirect_stdout(sys.stderr):
             plan = placer.place(
                 graph,
                 devices,

@@ -87,7 +87,7 @@ def simulate(
             op_keys, weight_keys = saved.devices, saved.weights if weight_keys is None else weight_keys
         if ops is None and record.execution.order_is_free and runtime != "eager":
             ops = saved.order
-    with progress_bar("Simulating (the first run also compiles the simulator)"):
+    with progress_bar("Simulating"):
         plan = placer.simulate(
             graph,
             chosen or placer.Machine.detect(),
