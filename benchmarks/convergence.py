@@ -25,7 +25,7 @@ TOO_LARGE = (
     ),
     Case("Too large: NMT", SUITE["nmt4"].graph, "4x t4:2GiB + cpu"),
 )
-"""No one GPU holds these. The last two gain much by overlap, which the offload planner does not see."""
+"""No one GPU holds these. Some gain much by overlap, which the offload planner does not see."""
 
 
 def cells(plans: list[placer.Plan]) -> list[str]:

@@ -188,14 +188,14 @@ def _try_annealing(search: Search, planned: Candidate, plans: list[Candidate]) -
     """With no limit given, a planner's plan that leads ends the search, unless a short annealing beats it.
 
     Where the weights decide the step time, the rest of the search earns about 1%. Where branches or overlap
-    do, annealing gains at once. Its plan then joins `plans`.
+    matter, annealing gains at once. Its plan then joins `plans`.
     """
     budget, penalty, convergence = search.budget, search.penalty, search.budget.convergence
     if convergence is None or penalty is None or search.best is None or search.done:
         return
     if not planned.fits or search.best.cost_ms < planned.cost_ms * (1 - CONVERGENCE.least_gain):
         return
-    wanted_ms = search.fastest_ms * (1 - CONVERGENCE.trial_gain * penalty.min_gain)
+    best_ms, fastest_ms = search.best.timeline.step_ms, search.fastest_ms
     anneal = _load(search, IMPROVERS["anneal"])
     until_seconds = budget.clock.seconds + convergence.trial_seconds
     search.budget = replace(budget, seconds=min(budget.seconds, until_seconds))
@@ -203,7 +203,9 @@ def _try_annealing(search: Search, planned: Candidate, plans: list[Candidate]) -
         anneal(search, plans)
     finally:
         search.budget = budget
-    if search.fastest_ms > wanted_ms:
+    # The penalty may have passed over the fastest plan, which would then hide the best one's gain.
+    gain = 1 - min(search.best.timeline.step_ms / best_ms, search.fastest_ms / fastest_ms)
+    if gain < CONVERGENCE.trial_gain * penalty.min_gain:
         convergence.end()
     elif not search.done:
         search.set_penalty(penalty)  # annealing ends with the whole penalty, but cannot start with it

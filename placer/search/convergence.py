@@ -16,7 +16,7 @@ class ConvergenceConfig:
     patience_seconds_per_op: float = 1e-3  # or this much, since a large graph's moves are slow
     near_share: float = 0.25  # of that patience, for a split that is already near the bound
     # Annealing gets a short trial against a planner's plan, to save this share of the prediction's error.
-    trial_gain: float = 0.2
+    trial_gain: float = 0.15
     trial_seconds: float = 0.5
     trial_seconds_per_op: float = 1e-4
 
