@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from placer.graph.columns import Ints
-from placer.simulator.bounds import host, loads, memory, paths
+from placer.simulator.bounds import host, loads, memory, offload, passes, paths
 from placer.simulator.disk import least_read_ms
 from placer.simulator.llama_cpp.bound import layout_bound_ms
 from placer.simulator.pipeline.bound import pipeline_bound_ms
@@ -43,11 +43,10 @@ def _phase_ms(problem: Problem, ops: Ints) -> float:
 
     tasks = paths.tasks_of(problem, ops)
     path = paths.critical_path(tasks)
-    bounds.append(paths.makespan_ms(tasks, path, host.releases(problem, ops, tasks)))
+    releases = host.releases(problem, ops, tasks)
+    bounds.append(paths.makespan_ms(tasks, path, releases))
     bounds.append(memory.path_ms(problem, ops, tasks, path))
-    if problem.execution.rules.links_queue and not problem.is_cpu.all():
-        # The host's thread is one more worker, which stands for all the accelerators.
-        host_ms = host.host_ms(problem, ops)
-        workers = np.column_stack([host_ms[:, ~problem.is_cpu].min(axis=1), time_ms[:, problem.is_cpu]])
-        bounds.append(loads.shared_ms(loads.by_unit(problem, ops, workers)))
-    return max(bounds)
+    bounds.append(host.issued_ms(problem, ops))
+    if problem.execution.rules.copies_block:
+        bounds.append(offload.host_ms(problem, ops))
+    return max(*bounds, passes.in_turn_ms(problem, ops, tasks, path, releases, max(bounds)))

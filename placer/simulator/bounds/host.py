@@ -13,6 +13,16 @@ def host_ms(problem: Problem, ops: Ints) -> Floats:
     return np.where(problem.is_cpu | np.isinf(time_ms), time_ms, problem.issue_ms[ops, None])
 
 
+def issued_ms(problem: Problem, ops: Ints) -> float:
+    """Under `scheduled`, the host's thread is one more worker, which stands for all the accelerators."""
+    is_cpu = problem.is_cpu
+    if not problem.execution.rules.links_queue or is_cpu.all():
+        return 0.0
+    time_ms = host_ms(problem, ops)
+    workers = np.column_stack([time_ms[:, ~is_cpu].min(axis=1), time_ms[:, is_cpu]])
+    return loads.shared_ms(loads.by_unit(problem, ops, workers))
+
+
 def releases(problem: Problem, ops: Ints, tasks: paths.Tasks) -> Floats:
     """(ops, devices): no op of this phase starts sooner."""
     own_ms = np.where(problem.is_cpu, 0.0, problem.issue_ms[ops, None])

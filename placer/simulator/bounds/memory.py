@@ -10,7 +10,7 @@ from placer.graph.columns import Bools, Floats, Ints, Role, Stage
 from placer.graph.onloads import onloaders
 from placer.simulator.bounds import loads
 from placer.simulator.bounds.paths import Tasks
-from placer.simulator.flows import FETCHED
+from placer.simulator.flows import FETCHED, SENT
 from placer.simulator.problem import Problem
 
 MOST_DIVISIONS = 3
@@ -27,7 +27,7 @@ class Holdings(NamedTuple):
 
 def load_ms(problem: Problem, ops: Ints, unit_ms: Floats) -> float:
     """A bound on the largest load, given that some bytes must leave the fast devices."""
-    holdings = _holdings(problem, ops, ops)
+    holdings = holdings_of(problem, ops)
     divisions = _divisions(problem, unit_ms, holdings)
     return max(
         (_divided_load_ms(problem, unit_ms, holdings, *division) for division in divisions), default=0.0
@@ -37,28 +37,32 @@ def load_ms(problem: Problem, ops: Ints, unit_ms: Floats) -> float:
 def path_ms(problem: Problem, ops: Ints, tasks: Tasks, path: Ints) -> float:
     """A bound on the path's time, given that some bytes must leave the fast devices, or split the path."""
     unit_ms = loads.by_unit(problem, ops[path], tasks.time_ms[path])
-    holdings = _holdings(problem, ops, ops[path])
+    holdings = holdings_of(problem, ops, ops[path])
     bounds = [unit_ms.min(axis=1).sum()]
     for fast, excess_bytes in _divisions(problem, unit_ms, holdings):
-        ms_per_byte = problem.pinned_ms_per_byte[np.ix_(~fast, fast)].min() * _fetches_block(problem)
+        ms_per_byte = problem.pinned_ms_per_byte[np.ix_(~fast, fast)].min() * fetches_block(problem)
         sides = unit_ms[:, fast].min(axis=1), unit_ms[:, ~fast].min(axis=1)
         bounds.append(_with_excess_ms(*sides, holdings, ms_per_byte, excess_bytes))
     return float(max(bounds) + _cuts_ms(tasks, path, holdings.held_bytes, problem.capacity_bytes.max()))
 
 
-def _fetches_block(problem: Problem) -> bool:
+def fetches_block(problem: Problem) -> bool:
     """Whether every copy of a weight waits for the ops before it, and holds up both of its devices."""
     return problem.execution.rules.copies_block and not (problem.is_prefetched.any() and problem.is_cpu.any())
 
 
-def _holdings(problem: Problem, ops: Ints, counted: Ints) -> Holdings:
-    """A fetch counts only if the weight's first reader is among `counted`."""
-    flows = problem.flows
+def holdings_of(problem: Problem, ops: Ints, path: Ints | None = None) -> Holdings:
+    """On a path, only what its ops fetch right before they run counts. Otherwise a weight's view does too."""
+    flows, tensors = problem.flows, problem.graph.tensors
     end_ops, end_flows = loads.ends_of(problem, ops)
     fetched, firsts = np.unique(end_flows, return_index=True)
     first_op = end_ops[firsts]
-    crosses = (flows.way[fetched] == FETCHED) & (flows.home[fetched] != problem.op_unit[first_op])
-    chosen = np.flatnonzero(crosses & np.isin(first_op, counted))
+    is_fetched = flows.way[fetched] == FETCHED
+    is_view = (flows.way[fetched] == SENT) & (
+        tensors.role[tensors.base[flows.tensor[fetched]]] == Role.WEIGHT
+    )
+    counts = is_fetched | is_view if path is None else is_fetched & np.isin(first_op, path)
+    chosen = np.flatnonzero(counts & (flows.home[fetched] != problem.op_unit[first_op]))
     chosen = chosen[np.argsort(-flows.size_bytes[fetched[chosen]], kind="stable")]
     homes, largest = np.unique(flows.home[fetched[chosen]], return_index=True)
     reader, fetched_bytes = np.arange(problem.units), np.zeros(problem.units)
@@ -125,7 +129,7 @@ def _divided_load_ms(
     paid = np.zeros(3)  # for a fetched byte, by each of the three
     if problem.execution.is_pipelined:
         paid[0] = links.min() * (fast_price * ~problem.is_cpu[fast]).min()
-    elif _fetches_block(problem):
+    elif fetches_block(problem):
         paid[:2] = links.min() * fast_price.min(), links.min() * slow_price.min()
     elif problem.execution.rules.links_queue or problem.execution.rules.copies_block:
         paid[2] = 1 / (1 / links).sum()
@@ -136,16 +140,16 @@ def _divided_load_ms(
             fast_ms * shares[0], slow_ms * shares[1], holdings, shares @ paid, excess_bytes
         )
 
-    on_links = _peak(lambda share: bound_ms(1 - 1e-12, share)) if paid[2] else 0.0
-    return bound_ms(_peak(lambda share: bound_ms(share, on_links)), on_links)
+    on_links = peak(lambda share: bound_ms(1 - 1e-12, share)) if paid[2] else 0.0
+    return bound_ms(peak(lambda share: bound_ms(share, on_links)), on_links)
 
 
-def _peak(function: Callable[[float], float]) -> float:
+def peak(function: Callable[[float], float], steps: int = GOLDEN_STEPS) -> float:
     """The best share that a golden-section search tries. It is never 0 or 1, since 0 × inf is NaN."""
     low, high = 1e-12, 1 - 1e-12
-    inner = low + 0.382 * (high - low)
+    inner = low + (3 - 5**0.5) / 2 * (high - low)
     values = {share: function(share) for share in (low, inner, high)}
-    for _ in range(GOLDEN_STEPS):
+    for _ in range(steps):
         other = low + high - inner
         values[other] = function(other)
         inner, worse = (other, inner) if values[other] > values[inner] else (inner, other)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from placer.graph.columns import Floats, Ints
+from placer.graph.columns import Floats, Ints, Stage
 from placer.simulator.bounds.loads import crossing_ms, prices
 from placer.simulator.jit import compiled, inlined
 from placer.simulator.problem import Problem
@@ -39,13 +39,34 @@ def tasks_of(problem: Problem, ops: Ints) -> Tasks:
     inside = edges.has_tensor & (edges.target >= ops[0]) & (edges.target <= ops[-1])
     source, target = edges.source[inside] - ops[0], edges.target[inside] - ops[0]
     cost_ms = crossing_ms(problem, edges.size_bytes[inside], edges.is_prefetched[inside])
-    cost_ms = np.where(unit[source] == unit[target], np.inf, cost_ms)
-    return Tasks(problem.time_ms[ops], unit, source, target, cost_ms)
+    # A device runs its forward ops before its backward ops, so a unit does, with or without a tensor between.
+    stage, last = problem.graph.ops.stage[ops], np.full(problem.units, -1)
+    np.maximum.at(last, unit[stage == Stage.FORWARD], np.flatnonzero(stage == Stage.FORWARD))
+    backward = np.flatnonzero((stage == Stage.BACKWARD) & (last[unit] >= 0))
+    source, target = np.append(source, last[unit[backward]]), np.append(target, backward)
+    cost_ms = np.where(unit[source] == unit[target], np.inf, np.pad(cost_ms, (0, len(backward))))
+    by_target = np.argsort(target, kind="stable")
+    return Tasks(problem.time_ms[ops], unit, source[by_target], target[by_target], cost_ms[by_target])
 
 
 def critical_path(tasks: Tasks) -> Ints:
     """The longest path, with each op on its fastest device and free transfers."""
-    return _longest_path(tasks.source, tasks.target, tasks.time_ms.min(axis=1))
+    return _longest_path(tasks.source, tasks.target, tasks.time_ms.min(axis=1))[0]
+
+
+def heads_and_tails(tasks: Tasks) -> Floats:
+    """(2, ops): the longest such paths before each op and after it."""
+    least_ms, back = tasks.time_ms.min(axis=1), np.argsort(-tasks.source, kind="stable")
+    ways = (tasks.source, tasks.target), (tasks.target[back], tasks.source[back])
+    return np.array([_longest_path(*edges, least_ms)[1] - least_ms for edges in ways])
+
+
+def around(tasks: Tasks, op: int) -> tuple[Ints, Ints]:
+    """The op with those that it waits for, and those that wait for it."""
+    marks, back = np.zeros((2, len(tasks.unit)), np.int64), np.argsort(-tasks.source, kind="stable")
+    marks[:, op] = 1
+    early = np.flatnonzero(_spread_most(tasks.target[back], tasks.source[back], marks[0]))
+    return early, np.flatnonzero(_spread_most(tasks.source, tasks.target, marks[1]))[1:]
 
 
 def makespan_ms(tasks: Tasks, path: Ints, releases: Floats) -> float:
@@ -231,7 +252,8 @@ def _preemptive_ms(arrivals: Ints, head: Floats, work: Floats, tail: Floats) -> 
 
 
 @compiled
-def _longest_path(source: Ints, target: Ints, time_ms: Floats) -> Ints:
+def _longest_path(source: Ints, target: Ints, time_ms: Floats) -> tuple[Ints, Floats]:
+    """Its ops, and when each op could finish."""
     finish, previous = time_ms.copy(), np.full(len(time_ms), -1)
     for edge in range(len(source)):
         if finish[source[edge]] + time_ms[target[edge]] >= finish[target[edge]]:
@@ -241,7 +263,7 @@ def _longest_path(source: Ints, target: Ints, time_ms: Floats) -> Ints:
     while op >= 0:
         at -= 1
         path[at], op = op, previous[op]
-    return path[at:]
+    return path[at:], finish
 
 
 @compiled

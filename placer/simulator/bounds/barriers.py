@@ -1,0 +1,232 @@
+"""A bound for `eager`, where the order is fixed and each copy is a barrier between its two devices.
+
+A dynamic program follows the program's order. Its state is a device for each *open* unit, one that both an
+earlier and a later step name. For each state it keeps a Pareto front of *clocks*: when each device's queue
+could be empty.
+
+Every placement's clocks are at least one point of its state's front, by induction over the steps. Each rule
+only adds times and takes maxima, so it keeps that true, and so do the relaxations: leaving out an op, a copy
+or the host's issuing, and replacing two points of a full front by their minimum.
+"""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from placer.graph.columns import Bools, Floats, Ints
+from placer.simulator.flows import SENT, SUMMED
+from placer.simulator.jit import compiled, inlined
+from placer.simulator.problem import Problem
+
+MOST_STATES, MOST_AT_ONCE = 3_000_000, 60_000
+"""Over all the steps of a pass, and at any one. A pass that needs more gets no such bound."""
+
+FRONT_POINTS = 32
+MOST_COMPARISONS = 100_000_000
+
+MOST_ENDS = 8
+"""The copies of a tensor with more readers or writers are left out."""
+
+REACH = 64
+"""A unit that no step names for this many ops is closed, and may be elsewhere when it opens again."""
+
+OPEN, RUN, COPY, CLOSE = range(4)
+
+
+class Copy(NamedTuple):
+    """It is made if its two units are apart, unless another unit's device makes it needless."""
+
+    flow: int
+    source: int
+    target: int
+    later_writers: list[int]  # of a gradient: a device sends its sum after its last addition
+    earlier_readers: list[int]  # of an activation: a device gets one copy
+
+
+def makespan_ms(problem: Problem, ops: Ints, *, cpu_blocks: bool) -> float:
+    """The least time from when the first of these ops could start until they and their copies are done.
+
+    With `cpu_blocks`, as in the forward pass, nothing is issued until a CPU's op or copy has ended.
+    """
+    if not 0 < len(ops) * problem.devices**4 <= MOST_STATES:
+        return 0.0
+    steps = _steps(problem, ops)
+    if steps is None:
+        return 0.0
+    is_copy = steps[:, 0] == COPY
+    flows = steps[is_copy, 1]
+    rates = np.where(problem.is_pinned[flows, None, None], problem.pinned_ms_per_byte, problem.ms_per_byte)
+    copy_ms = problem.latency_ms + problem.flows.size_bytes[flows, None, None] * rates
+    steps[is_copy, 1] = np.arange(len(flows))
+    width = np.cumsum((steps[:, 0] == OPEN) * 1 - (steps[:, 0] == CLOSE)).max()
+    fronts = np.zeros((2, problem.devices**width, FRONT_POINTS, problem.devices))
+    sizes = np.ones(fronts.shape[:2], np.int64)
+    return _least_ms(steps, problem.time_ms, copy_ms, problem.is_cpu & cpu_blocks, fronts, sizes)
+
+
+def _copies(problem: Problem, ops: Ints) -> dict[int, list[Copy]]:
+    """By op, the copies right behind it, in their order.
+
+    Of a tensor that other ops use too, only the first readers or the last writers count, so that no copy
+    changes its place.
+    """
+    flows, members = problem.flows, set(ops.tolist())
+    is_kept = np.isin(flows.home_op, ops) & ~problem.is_prefetched
+    is_kept &= np.bincount(flows.end_flows, minlength=len(is_kept)) <= MOST_ENDS
+    chosen = is_kept[flows.end_flows]
+    ends, behind = defaultdict(list), defaultdict(list)
+    for flow, op in zip(flows.end_flows[chosen].tolist(), flows.end_ops[chosen].tolist(), strict=True):
+        ends[flow].append(op)
+    for flow, users in sorted(ends.items()):
+        home, units = int(flows.home[flow]), problem.op_unit[users].tolist()
+        for at, unit in enumerate(units):
+            if unit != home and flows.way[flow] == SENT and members.issuperset(users[: at + 1]):
+                behind[int(flows.home_op[flow])].append(Copy(flow, home, unit, [], units[:at]))
+            elif unit != home and flows.way[flow] == SUMMED and members.issuperset(users[at:]):
+                behind[users[at]].append(Copy(flow, unit, home, units[at + 1 :], []))
+    return behind
+
+
+def _steps(problem: Problem, ops: Ints) -> Ints | None:
+    """Rows of a kind and its arguments, or None if they have too many states.
+
+    They name an open unit by its digit in the state's number. `RUN` has the op and its digit, and `COPY` the
+    fields of `Copy`, with the lists as bit masks. `CLOSE` has whether every later op waits for one that has
+    run, and the digit. If so, nothing more starts before the earliest of the open units' devices is free.
+    Raising all clocks to that time loses nothing, and makes the fronts far smaller.
+    """
+    behind = _copies(problem, ops)
+    events: list[tuple[int, Copy | None, list[int]]] = []
+    for op in ops.tolist():
+        events.append((op, None, [int(problem.op_unit[op])]))
+        events += [(op, it, [*it[1:3], *it.later_writers, *it.earlier_readers]) for it in behind.get(op, ())]
+    next_op: dict[int, int] = {}
+    closed = []
+    for op, _, units in reversed(events):
+        closed.append({unit for unit in units if next_op.get(unit, np.inf) > op + REACH})
+        next_op.update(dict.fromkeys(units, op))
+
+    rows: list[list[int]] = []
+    opened: list[int] = []
+    waiting: set[int] = set()  # the open units that have run an op, or wait for one
+    states = last_free = 0
+    for op, copy, units in events:
+        new = [unit for unit in dict.fromkeys(units) if unit not in opened]
+        opened += new
+        rows += [[OPEN, 0, 0, 0, 0, 0]] * len(new)
+        at_once = problem.devices ** len(opened)
+        if (states := states + at_once) > MOST_STATES or at_once > MOST_AT_ONCE:
+            return None
+        if copy:
+            masks = (sum({1 << opened.index(unit) for unit in others}) for others in copy[3:])
+            rows.append([COPY, copy.flow, opened.index(copy.source), opened.index(copy.target), *masks])
+        else:
+            last_free = last_free if units[0] in waiting else len(rows)
+            rows.append([RUN, op, opened.index(units[0]), 0, 0, 0])
+        if not (copy and copy.later_writers):
+            waiting.add(copy.target if copy else units[0])
+        for unit in closed.pop():
+            rows.append([CLOSE, 0, opened.index(unit), 0, 0, 0])
+            opened.remove(unit)
+            waiting.discard(unit)
+    steps = np.array(rows, np.int64)
+    steps[last_free:, 1] += steps[last_free:, 0] == CLOSE
+    return steps
+
+
+@compiled
+def _least_ms(
+    steps: Ints, time_ms: Floats, copy_ms: Floats, blocks: Bools, fronts: Floats, sizes: Ints
+) -> float:
+    devices = len(blocks)
+    now, width, states, compared = 0, 0, 1, 0
+    device = np.full(64, 0)  # by digit, in the current state
+    for step in range(len(steps)):
+        kind, subject, one, other = steps[step, 0], steps[step, 1], steps[step, 2], steps[step, 3]
+        front, size = fronts[now], sizes[now]
+        if kind == OPEN:
+            for state in range(states, states * devices):
+                size[state] = size[state - states]
+                for point in range(size[state]):
+                    for at in range(devices):
+                        front[state, point, at] = front[state - states, point, at]
+            width, states = width + 1, states * devices
+            continue
+        stride = 1
+        for _ in range(one):
+            stride *= devices
+        for state in range(states):
+            sizes[1 - now, state] = 0
+        for state in range(states):
+            source, target = device[one], device[other]
+            if kind == CLOSE:
+                merged = state // (stride * devices) * stride + state % stride
+                for point in range(size[state]):
+                    clocks = front[state, point]
+                    floor_ms = np.inf if subject and width > 1 else 0.0
+                    for digit in range(width):
+                        if digit != one:
+                            floor_ms = min(floor_ms, clocks[device[digit]])
+                    _raise(clocks, floor_ms)
+                    compared += 1 + sizes[1 - now, merged]
+                    sizes[1 - now, merged] = _insert(fronts[1 - now, merged], sizes[1 - now, merged], clocks)
+            else:
+                if kind == RUN:
+                    target, cost_ms, is_made = source, time_ms[subject, source], True
+                else:
+                    cost_ms, is_made = copy_ms[subject, source, target], source != target
+                    for digit in range(width):
+                        is_made &= not (steps[step, 4] >> digit & 1 and device[digit] == source)
+                        is_made &= not (steps[step, 5] >> digit & 1 and device[digit] == target)
+                for point in range(size[state] * is_made):
+                    clocks = front[state, point]
+                    clocks[source] = clocks[target] = max(clocks[source], clocks[target]) + cost_ms
+                    if blocks[source] or blocks[target]:
+                        _raise(clocks, clocks[source])
+            for digit in range(width):  # counts up, and is back at zero after the last state
+                device[digit] = (device[digit] + 1) % devices
+                if device[digit]:
+                    break
+        if kind == CLOSE:
+            now, width, states = 1 - now, width - 1, states // devices
+        if compared > MOST_COMPARISONS:
+            return 0.0
+    least_ms = np.inf
+    for point in range(sizes[now, 0]):
+        end_ms = 0.0
+        for at in range(devices):
+            end_ms = max(end_ms, fronts[now, 0, point, at])
+        least_ms = min(least_ms, end_ms)
+    return least_ms
+
+
+@inlined
+def _raise(clocks: Floats, floor_ms: float) -> None:
+    for at in range(len(clocks)):
+        clocks[at] = max(clocks[at], floor_ms)
+
+
+@inlined
+def _insert(front: Floats, size: int, clocks: Floats) -> int:
+    """Adds a point to a front, and returns its size. In a full one it merges with the nearest point."""
+    kept, nearest, nearest_ms = 0, 0, np.inf
+    for point in range(size):
+        earlier_ms = later_ms = 0.0
+        for at in range(len(clocks)):
+            earlier_ms = max(earlier_ms, front[point, at] - clocks[at])
+            later_ms = max(later_ms, clocks[at] - front[point, at])
+        if earlier_ms == 0 and kept == point:
+            return size
+        if later_ms > 0:
+            for at in range(len(clocks)):
+                front[kept, at] = front[point, at]
+            if min(earlier_ms, later_ms) < nearest_ms:
+                nearest, nearest_ms = kept, min(earlier_ms, later_ms)
+            kept += 1
+    for at in range(len(clocks)):
+        if kept < len(front):
+            front[kept, at] = clocks[at]
+        else:
+            front[nearest, at] = min(front[nearest, at], clocks[at])
+    return min(kept + 1, len(front))
