@@ -17,19 +17,19 @@ from placer.graph.columns import Bools, Floats, Ints, Role, Stage
 from placer.graph.folding import unfolded
 from placer.graph.graph import Graph
 from placer.graph.onloads import USUAL_DEPTH, prefetch_depth
-from placer.graph.sets import connected_sets
 from placer.machine.machine import Machine
 from placer.simulator.accumulation import accumulating, summing_ms
 from placer.simulator.checkpointing import with_checkpoints
 from placer.simulator.disk import DiskUse, disk_use, reading_cpu
 from placer.simulator.execution import Execution, default_runtime
-from placer.simulator.flows import SUMMED, Flows, first_of, make_flows, tensor_homes
+from placer.simulator.flows import SUMMED, Flows, make_flows, tensor_homes
 from placer.simulator.host_memory import link_tables, pinned_flows, prefetched_flows
 from placer.simulator.llama_options import Options
 from placer.simulator.onloading import with_onloads
 from placer.simulator.record import PlanRecord
 from placer.simulator.routing import Routing, make_routing
 from placer.simulator.segments import in_segments
+from placer.simulator.units import allowed_devices, units_of
 
 Placement = NDArray[np.uint8]
 """A device's index for each unit: (units,), or (placements, units) for a batch."""
@@ -253,8 +253,9 @@ def problem_for(
         pins = pins._replace(weights=np.where(on_disk, reading_cpu(machine), pins.weights))
         buffer_bytes[on_disk.argmax()] = disk.buffer_bytes + execution.expert_cache_bytes
     constraints = constraints or Constraints()
-    op_unit, weight_unit = _units(graph, pins, with_free_homes, constraints.ties)
-    allowed = _allowed(graph, machine, time_ms, op_unit, weight_unit, pins, constraints.allowed)
+    pinned = np.concatenate(pins)
+    op_unit, weight_unit = units_of(graph, pinned, with_free_homes, constraints.ties)
+    allowed = allowed_devices(graph, machine, time_ms, op_unit, weight_unit, pinned, constraints.allowed)
     homes = tensor_homes(graph, op_unit, weight_unit)
     flows = with_onloads(make_flows(graph, homes, execution), graph, op_unit)
     if rules.takes_flags:
@@ -321,77 +322,6 @@ def typical_link(problem: Problem) -> tuple[float, float]:
     """The median latency in ms, and ms per byte."""
     links = ~np.eye(problem.devices, dtype=bool) | (problem.devices == 1)
     return float(np.median(problem.latency_ms[links])), float(np.median(problem.ms_per_byte[links]))
-
-
-def _units(graph: Graph, pins: Pins, with_free_homes: bool, tied: Ints | None) -> tuple[Ints, Ints]:
-    labels = np.concatenate([graph.ops.colocation, graph.weights.colocation])
-    _, sets = np.unique(labels, return_inverse=True)
-    if tied is not None:
-        members = np.flatnonzero(tied >= 0)
-        _, first, label = np.unique(tied[members], return_index=True, return_inverse=True)
-        pairs = zip(sets[members].tolist(), sets[members[first][label]].tolist(), strict=True)
-        sets = connected_sets(sets.max() + 1, pairs)[sets]
-    op_set, weight_set = sets[: len(graph)], sets[len(graph) :]
-    placed = np.full(sets.max() + 1, with_free_homes)
-    placed[sets[np.concatenate(pins) != FREE]] = True
-    # A weight already tied to a forward op that reads something stays so. Others follow their first reader.
-    placed[op_set[(graph.ops.stage == Stage.FORWARD) & (np.diff(graph.ops.reads.starts) > 0)]] = True
-    first_reader = first_of(graph.readers)[graph.weights.tensor]
-    has_ops = np.isin(weight_set, op_set)
-    follows = ~placed[weight_set] & ((first_reader >= 0) | ~has_ops)
-    first_reader = np.maximum(first_reader, 0)  # a weight that nothing reads goes with the first op
-    ties = zip(weight_set[follows].tolist(), op_set[first_reader[follows]].tolist(), strict=True)
-    units = connected_sets(len(placed), ties)
-    return units[op_set], units[weight_set]
-
-
-def _allowed(
-    graph: Graph,
-    machine: Machine,
-    time_ms: Floats,
-    op_unit: Ints,
-    weight_unit: Ints,
-    pins: Pins,
-    in_target: Bools | None,
-) -> Bools:
-    """Where each unit may go. A unit that may go nowhere is an error that names its members."""
-    unit = np.concatenate([op_unit, weight_unit])
-    pin = np.concatenate(pins)[:, None]
-    runs = np.concatenate([np.isfinite(time_ms), np.ones((len(weight_unit), len(machine.devices)), bool)])
-    member_allowed = runs & ((pin == FREE) | (pin == np.arange(len(machine.devices))))
-    if in_target is not None:
-        member_allowed &= in_target
-    allowed = np.ones((unit.max() + 1, len(machine.devices)), bool)
-    np.logical_and.at(allowed, unit, member_allowed)
-    stuck = np.flatnonzero(~allowed.any(axis=1))
-    if len(stuck) == 0:
-        return allowed
-
-    members = np.flatnonzero(unit == stuck[0])
-    names = [*graph.ops.names, *(tied[0] for tied in graph.weights.names)]
-    for member in members[~member_allowed[members].any(axis=1)]:
-        device = machine.devices[pin[member, 0]]
-        if in_target is not None and not in_target[member, pin[member, 0]]:
-            raise InputError(
-                f"The target's format cannot put {names[member]!r} on {device.name}. Pin it elsewhere, or "
-                "leave the target out."
-            )
-        raise InputError(
-            f"{names[member]!r} is put on {device.name}, but has no time for a {device.kind!r}. "
-            "Put it on another device, or give it a time for that kind."
-        )
-    _, distinct = np.unique(member_allowed[members], axis=0, return_index=True)
-    limits = [
-        f"{names[member]!r} must be on "
-        + " or ".join(machine.devices[device].name for device in np.flatnonzero(member_allowed[member]))
-        for member in members[np.sort(distinct)]
-        if not member_allowed[member].all()
-    ]
-    raise InputError(
-        f"{' and '.join(limits)}, but they have to share a device (a view or in-place op stays with its "
-        "storage, a backward op with its forward op, and `colocate` and a target's limits hold). "
-        "Give them one device."
-    )
 
 
 def check_order(problem: Problem, order: NDArray[np.generic]) -> None:
