@@ -5,6 +5,7 @@ These can have millions of edges, so each attribute is read into a column, and n
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import chain
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -134,34 +135,29 @@ def _check_type(digraph: object) -> None:
 
 
 def _names(digraph: "nx.DiGraph[Any]") -> list[str]:
-    nodes: dict[str, Hashable] = {}
-    for node in digraph:
-        name = str(node)
-        if name in nodes:
-            raise InputError(
-                f"Nodes {nodes[name]!r} and {node!r} would both be the op {name!r}. "
-                "Rename one with networkx.relabel_nodes."
-            )
-        nodes[name] = node
-    return list(nodes)
+    names = list(map(str, digraph))
+    if len(set(names)) < len(names):
+        nodes: dict[str, Hashable] = {}
+        for name, node in zip(names, digraph, strict=True):
+            if nodes.setdefault(name, node) is not node:
+                raise InputError(
+                    f"Nodes {nodes[name]!r} and {node!r} would both be the op {name!r}. "
+                    "Rename one with networkx.relabel_nodes."
+                )
+    return names
 
 
 def _edges(digraph: Any, names: Sequence[str]) -> tuple[Ints, Ints, _Table]:
     """Each edge's source and target, as places among the nodes, and its attributes."""
-    writers, counts, readers, rows = [], [], [], []
-    is_multigraph = digraph.is_multigraph()
-    for node, edges in digraph.adjacency():
-        if is_multigraph:
-            readers += [reader for reader, parallel in edges.items() for _ in parallel]
-            rows += [it for parallel in edges.values() for it in parallel.values()]
-        else:
-            readers += edges
-            rows += edges.values()
-        writers.append(node)
-        counts.append(len(rows))
     position = dict(zip(digraph, range(len(names)), strict=True)).__getitem__
-    sources = np.repeat(ints(map(position, writers)), np.diff(counts, prepend=0))
-    targets = ints(map(position, readers))
+    by_writer = [readers for _, readers in digraph.adjacency()]
+    sources = np.repeat(ints(position(node) for node, _ in digraph.adjacency()), ints(map(len, by_writer)))
+    targets = ints(map(position, chain.from_iterable(by_writer)))
+    rows = [it for readers in by_writer for it in readers.values()]
+    if digraph.is_multigraph():
+        counts = ints(map(len, rows))
+        sources, targets = np.repeat(sources, counts), np.repeat(targets, counts)
+        rows = [it for parallel in rows for it in parallel.values()]
     return sources, targets, _Table(rows, lambda at: f"Edge {names[sources[at]]!r} -> {names[targets[at]]!r}")
 
 
