@@ -1,4 +1,4 @@
-"""List scheduling with insertion, on the classic model of time: no host, and links that never queue.
+"""List scheduling with insertion, on the classic model of time: links never queue, and the host is optional.
 
 It proposes placements and orders. The simulator then says what they cost on the real runtime.
 """
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from placer.graph.columns import Floats, Ints, Ragged
+from placer.graph.columns import Bools, Floats, Ints, Ragged
 from placer.simulator.jit import compiled, inlined
 from placer.simulator.problem import Placement, Problem
 
@@ -45,31 +45,51 @@ class ListScheduler:
         self.forwards = direction(edges.target, edges.source, problem.sections, links)
         links = links[0].T.copy(), links[1].T.copy()
         self.backwards = direction(edges.source, edges.target, -problem.sections, links)
+        self.directions = self.forwards, self.backwards
 
-    def upward_ranks(self, op_ms: Floats, latency_ms: float, ms_per_byte: float) -> Floats:
-        """Each op's longest path to the end, if every tensor between units crosses a link like this."""
-        return _ranks(self.backwards, self.problem.op_unit, op_ms, latency_ms, ms_per_byte)
+    def upward_ranks(
+        self, op_ms: Floats, latency_ms: float, ms_per_byte: float, placement: Placement | None = None
+    ) -> Floats:
+        """Each op's longest path to the end, if every tensor between units crosses a link like this.
+
+        Given a placement, only the tensors between its devices do.
+        """
+        op_unit, ops = self.problem.op_unit, np.arange(len(op_ms))[::-1].copy()
+        side = op_unit if placement is None else placement[op_unit].astype(np.int64)
+        return _ranks(self.backwards, ops, side, op_ms, latency_ms, ms_per_byte)
+
+    def downward_ranks(self, op_ms: Floats) -> Floats:
+        """Each op's longest path from the start to its own finish, with free transfers."""
+        return _ranks(self.forwards, np.arange(len(op_ms)), self.problem.op_unit, op_ms, 0.0, 0.0)
 
     def by_rank(self, ranks: Floats) -> Ints:
         """The order of falling rank. Ranks must not rise along any edge."""
         return np.lexsort((-ranks, self.problem.sections))
 
     def schedule(
-        self, order: Ints, placement: Placement | None = None, *, backwards: bool = False
+        self,
+        order: Ints,
+        placement: Placement | None = None,
+        *,
+        backwards: bool = False,
+        with_host: bool = False,
     ) -> Schedule:
         """Give each op in turn its earliest finish, choosing a device for each unit that is `UNPLACED`.
 
         `backwards` starts from the end of `order`, and packs the ops against the end of the step.
+        `with_host` starts no accelerator's op before one thread could have issued it, going by `order`.
         """
         problem = self.problem
         chosen = np.full(problem.units, UNPLACED, np.uint8) if placement is None else placement.copy()
         sequence = order[::-1].copy() if backwards else order
         direction = self.backwards if backwards else self.forwards
-        start_ms, finish_ms = _schedule(
+        start_ms, finish_ms = earliest_finishes(
             direction,
             sequence,
             problem.op_unit,
             problem.time_ms,
+            problem.issue_ms,
+            ~problem.is_cpu & with_host,
             problem.resident_bytes + problem.gradient_bytes,
             problem.capacity_bytes.copy(),
             chosen,
@@ -84,30 +104,33 @@ class ListScheduler:
 
 @compiled
 def _ranks(
-    backwards: Direction, op_unit: Ints, op_ms: Floats, latency_ms: float, ms_per_byte: float
+    direction: Direction, sequence: Ints, side: Ints, op_ms: Floats, latency_ms: float, ms_per_byte: float
 ) -> Floats:
     ranks = np.zeros(len(op_ms))
-    for op in range(len(op_ms) - 1, -1, -1):
-        for edge in range(backwards.starts[op], backwards.starts[op + 1]):
-            reader, size_bytes = backwards.waits_for[edge], backwards.size_bytes[edge]
-            crosses = size_bytes >= 0 and op_unit[reader] != op_unit[op]
-            ranks[op] = max(ranks[op], ranks[reader] + crosses * (latency_ms + size_bytes * ms_per_byte))
+    for op in sequence:
+        for edge in range(direction.starts[op], direction.starts[op + 1]):
+            other, size_bytes = direction.waits_for[edge], direction.size_bytes[edge]
+            crosses = size_bytes >= 0 and side[other] != side[op]
+            ranks[op] = max(ranks[op], ranks[other] + crosses * (latency_ms + size_bytes * ms_per_byte))
         ranks[op] += op_ms[op]
     return ranks
 
 
 @compiled
-def _schedule(
+def earliest_finishes(
     direction: Direction,
     sequence: Ints,
     op_unit: Ints,
     time_ms: Floats,
+    issue_ms: Floats,
+    is_issued: Bools,
     held_bytes: Floats,
     free_bytes: Floats,
     placement: Placement,
 ) -> tuple[Floats, Floats]:
+    """Each op's start and finish. Fills in `placement`. `is_issued` says which devices need the host."""
     ops, devices = time_ms.shape
-    start_ms, finish_ms = np.zeros(ops), np.zeros(ops)
+    start_ms, finish_ms, host_ms = np.zeros(ops), np.zeros(ops), 0.0
     # Each device's idle spans, in order. The last one never ends.
     idle_from, idle_to = np.empty((devices, ops + 1)), np.empty((devices, ops + 1))
     spans = np.ones(devices, np.int64)
@@ -125,7 +148,7 @@ def _schedule(
         for device in range(first, stop):
             if time_ms[op, device] == np.inf:
                 continue
-            ready = 0.0
+            ready = host_ms + issue_ms[op] if is_issued[device] else 0.0
             for edge in range(direction.starts[op], direction.starts[op + 1]):
                 other, size_bytes = direction.waits_for[edge], direction.size_bytes[edge]
                 link = placement[op_unit[other]], device
@@ -138,6 +161,7 @@ def _schedule(
             if (missing_bytes, start + duration) < best:
                 best, chosen, chosen_span = (missing_bytes, start + duration), device, span
                 start_ms[op], finish_ms[op] = start, start + duration
+        host_ms += issue_ms[op] * is_issued[chosen]
         if is_free:
             placement[unit] = chosen
             free_bytes[chosen] -= held_bytes[unit]

@@ -8,7 +8,7 @@ from placer.search.anneal.moves import Groups, Moves, moved, one_each
 from placer.search.anneal.sweep import anneal_windows, full_sweep
 from placer.search.driver import ROUNDING, Candidate, Search
 from placer.search.list_scheduling import UNPLACED, ListScheduler, Schedule
-from placer.simulator.problem import Placement, Problem
+from placer.simulator.problem import Placement, Problem, typical_link
 from placer.simulator.rng import new_rng_state
 
 
@@ -68,8 +68,8 @@ class Chain:
         else:
             op_ms = problem.time_ms[np.arange(len(problem.graph)), self.placement[problem.op_unit]]
             op_ms = op_ms * rng.lognormal(0, OPERATORS.rank_noise, len(op_ms))
-            order = scheduler.by_rank(scheduler.upward_ranks(op_ms, 0.0, 0.0))
-        self._try(*scheduler.schedule(order, self.placement))
+            order = scheduler.by_rank(scheduler.upward_ranks(op_ms, *typical_link(problem), self.placement))
+        self._try(*scheduler.schedule(order, self.placement, with_host=True))
 
     def reschedule(self) -> None:
         """Ruin and recreate: the list scheduler chooses new devices for a random stretch of the order."""
@@ -80,7 +80,8 @@ class Chain:
         opened = self.placement.copy()
         opened[problem.op_unit[ops[max(first, 0) : first + length]]] = UNPLACED
         backwards = scheduler.schedule(ops, opened, backwards=True)
-        self._try(*scheduler.schedule(backwards.order, opened if rng.random() < 0.5 else backwards.placement))
+        kept = opened if rng.random() < 0.5 else backwards.placement
+        self._try(*scheduler.schedule(backwards.order, kept, with_host=True))
 
     def sweep(self) -> None:
         """Anneal windows along a stretch of the order. A move counts as a fraction of an evaluation."""
@@ -101,7 +102,7 @@ class Chain:
         placement, order = anneal_windows(self.scheduler, start, free_bytes, sweep, rng_state)
         search.evals += int(moves * evals)
         backwards = self.scheduler.schedule(order, placement, backwards=True)
-        self._try(*self.scheduler.schedule(backwards.order, placement))
+        self._try(*self.scheduler.schedule(backwards.order, placement, with_host=True))
 
     def _gains_ms(self, groups: Groups, moves: Moves) -> Floats:
         energies_ms = self._score(self._moved(groups, moves, one_each(len(moves.group))))

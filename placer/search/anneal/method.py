@@ -12,6 +12,7 @@ from placer.search.anneal.starts import starting_plans
 from placer.search.driver import Candidate, Search
 from placer.search.grouping import UnitGraph, unit_graph
 from placer.search.list_scheduling import ListScheduler
+from placer.search.partition.method import best_partitions
 from placer.search.pipeline.splits import Splitter
 
 Rollouts = Callable[[Search], tuple[list[Candidate], UnitGraph]]
@@ -33,7 +34,8 @@ def refine(
     scheduler, graph = ListScheduler(problem), unit_graph(problem)
     splitter = Splitter(problem, graph)
     search.stage = "starts"
-    starts = starting_plans(search, graph, splitter, baselines) + list(extra)
+    starts = best_partitions(search, scheduler, graph) + starting_plans(search, graph, splitter, baselines)
+    starts += extra
     if search.best is None or not starts:
         return
     rollouts = None if learner is None or search.done else learner(scheduler, graph)
