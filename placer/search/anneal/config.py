@@ -20,7 +20,7 @@ class BudgetConfig:
     small_ops: int = 64  # up to here a graph is one window, and CP-SAT has a chance
     small_annealing_share: float = 0.3  # `auto` anneals a small graph first, to give CP-SAT a good plan
     small_solver_share: float = 0.4  # leaves time for the learner, in case no proof comes
-    parallel_max_ops: int = 20_000  # above this, one search's batches keep every core busy
+    large_ops: int = 20_000  # above this, one search keeps every core busy, and has few rounds to spare
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from placer.search.anneal.chain import Chain
-from placer.search.anneal.config import MOVES
+from placer.search.anneal.config import BUDGET, MOVES
 from placer.search.anneal.moves import gather_groups, make_moves
 from placer.search.grouping import UnitGraph, contract
 
@@ -12,6 +12,7 @@ def move_groups(graph: UnitGraph, chain: Chain, progress: float) -> None:
     """One round of moves. `progress`, from 0 to 1, sets the temperature and the likely size of groups."""
     search, rng, plan = chain.search, chain.search.rng, chain.candidate
     temperature = MOVES.first_temperature * (MOVES.last_temperature / MOVES.first_temperature) ** progress
+    temperature *= len(search.problem.graph) <= BUDGET.large_ops  # a larger one would have no time to cool
     # A level is a number of groups: 1, 2, 4 and so on, and lastly single units.
     levels = np.append(2.0 ** np.arange(max(int(np.log2(search.problem.units)), 1) + 1), np.inf)
     distance = np.linspace(0, 1, len(levels)) - MOVES.first_level - (1 - MOVES.first_level) * progress

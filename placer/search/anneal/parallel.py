@@ -27,7 +27,7 @@ def parallel_search(search: Search, method: Callable[[Search], None]) -> Iterato
     """Run `method` in a second thread during the block, if possible. `search` ends with the better plan."""
     threads = search.simulator.threads
     is_timed = search.is_simulated and search.budget.evals == math.inf
-    if not is_timed or threads < 2 or len(search.problem.graph) > BUDGET.parallel_max_ops or search.done:
+    if not is_timed or threads < 2 or len(search.problem.graph) > BUDGET.large_ops or search.done:
         yield
         return
     simulator, seed = Simulator(search.problem, threads // 2), int(search.rng.integers(2**63))

@@ -1,7 +1,7 @@
 """Multilevel partitioning with a load constraint for each slot of time (after Karypis and Kumar, 1998).
 
 Nodes are paired, level by level, and devices are then chosen from the coarsest level to the finest. Both
-steps minimise one energy: the costs of the cut edges, plus the squares of the devices' overloads in each slot.
+steps minimise one energy: the costs of the cut edges, plus each device's squared overload in each slot.
 A move touches only its own edges and slots, so it costs the same on a graph of any size.
 """
 
