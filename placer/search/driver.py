@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import NamedTuple
 
@@ -15,32 +14,15 @@ from placer.graph.columns import Bools, Floats, Ints
 from placer.search.clock import Clock
 from placer.search.convergence import Convergence
 from placer.search.grouping import fixed_groups, unit_graph
+from placer.search.orders import Order as Order
 from placer.search.penalty import Amount, Penalty
 from placer.simulator.problem import Placement, Problem, check_order
-from placer.simulator.program import LoweredOrder, lower
 from placer.simulator.record import Improvement
 from placer.simulator.simulator import Scores, Simulator, Timeline
 from placer.simulator.stages import are_pipelines
 
 ROUNDING, EXACT_ROUNDING = 1e-6, 1e-9
 """Relative differences in step time that count as none: in float32 batches, and in float64 simulations."""
-
-
-@dataclass(frozen=True, eq=False)
-class Order:
-    """The order in which ops are issued. It is lowered for the simulator when first needed."""
-
-    problem: Problem
-    ops: Ints
-
-    @cached_property
-    def program(self) -> LoweredOrder:
-        return lower(self.problem, self.ops)
-
-    @cached_property
-    def timing(self) -> LoweredOrder:
-        """`program` without the accounting of memory, which takes half as long to make and to run."""
-        return lower(self.problem, self.ops, with_memory=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -206,12 +188,17 @@ class Search:
 
     def exact(self, placement: Placement, order: Order) -> Candidate:
         """Simulate one placement in float64, without counting an evaluation or keeping it as the best."""
-        timeline = self.simulator.timeline(order.program, placement)
+        simulator, placement = self.simulator, placement.copy()
+        # Many candidates are kept, and few are asked for their traces, which are large. So they run again.
+        timeline = replace(
+            simulator.timeline(order.program, placement),
+            trace=lambda: simulator.timeline(order.program, placement).trace(),
+        )
         step_ms = self.penalised_ms(np.array([timeline.step_ms]), placement[None], timeline.peak_bytes)
         cost_ms = float(step_ms[0]) + self._overflow_ms(timeline.overflow_bytes)
         if not are_pipelines(self.problem, placement[None])[0]:
             cost_ms = math.inf
-        return Candidate(placement.copy(), order, timeline, cost_ms)
+        return Candidate(placement, order, timeline, cost_ms)
 
     def offer(self, candidate: Candidate, *, wins_ties: bool = False) -> None:
         """Keep a candidate if it is the best so far."""

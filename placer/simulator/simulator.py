@@ -3,7 +3,7 @@
 import functools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -51,6 +51,16 @@ class Transfers(NamedTuple):
     finish_ms: Floats
 
 
+class Trace(NamedTuple):
+    """What one simulation did at each step of its program."""
+
+    steps: NDArray[np.void]
+    placement: Placement
+    passing: Ints  # by gate
+    starts: Floats
+    finishes: Floats
+
+
 @dataclass(frozen=True, eq=False)
 class Timeline:
     """One placement, simulated in float64. Times count from the start of their phase."""
@@ -60,47 +70,45 @@ class Timeline:
     overflow_bytes: float
     peak_bytes: Floats  # (devices,), without what each reserves
     queue_ms: Floats  # (devices,): when each is done, or its load in a pipeline
-    _steps: NDArray[np.void]
-    _placement: Placement
-    _passing: Ints
-    _starts: Floats  # by step
-    _finishes: Floats
+    trace: Callable[[], Trace]
 
     @property
     def start_ms(self) -> Floats:
         """(ops,)"""
-        return self._starts[self._step_of_op]
+        return self._op_times[0].copy()
 
     @property
     def finish_ms(self) -> Floats:
         """(ops,)"""
-        return self._finishes[self._step_of_op]
+        return self._op_times[1].copy()
 
     @functools.cached_property
     def transfers(self) -> Transfers:
-        steps = self._steps
+        steps, placement, passing, starts, finishes = self.trace()
         copies = (steps["kind"] == SEND) | (steps["kind"] == FETCH)
-        sent = np.flatnonzero(copies & (self._passing[steps["gate"]] != 0))
+        sent = np.flatnonzero(copies & (passing[steps["gate"]] != 0))
         return Transfers(
             steps["subject"][sent].astype(np.int64),
-            self._placement[steps["unit"][sent]].astype(np.int64),
-            self._placement[steps["target"][sent]].astype(np.int64),
-            self._starts[sent],
-            self._finishes[sent],
+            placement[steps["unit"][sent]].astype(np.int64),
+            placement[steps["target"][sent]].astype(np.int64),
+            starts[sent],
+            finishes[sent],
         )
 
     def memory_changes(self, program: LoweredOrder) -> tuple[Ints, Placement, NDArray[np.void]]:
         """The allocations and frees that this placement makes: their `change_times`, devices and records."""
-        made = self._passing[program.changes["gate"]] != 0
+        trace = self.trace()
+        made = trace.passing[program.changes["gate"]] != 0
         changes = program.changes[made]
-        return program.change_times[made], self._placement[changes["unit"]], changes
+        return program.change_times[made], trace.placement[changes["unit"]], changes
 
     @functools.cached_property
-    def _step_of_op(self) -> Ints:
-        runs = np.flatnonzero(self._steps["kind"] == RUN)
+    def _op_times(self) -> tuple[Floats, Floats]:
+        trace = self.trace()
+        runs = np.flatnonzero(trace.steps["kind"] == RUN)
         step_of_op = np.empty_like(runs)
-        step_of_op[self._steps["subject"][runs]] = runs
-        return step_of_op
+        step_of_op[trace.steps["subject"][runs]] = runs
+        return trace.starts[step_of_op], trace.finishes[step_of_op]
 
 
 class Simulator:
@@ -167,8 +175,9 @@ class Simulator:
         state = self.state(program, wide=False, traced=True)
         kernels.simulate(program, self.tables, placement, state, True)
         step_ms, busy_ms, overflow_bytes = state.results.tolist()
-        detail = program.steps, placement, state.passing, state.starts, state.finishes
-        return Timeline(step_ms, busy_ms, overflow_bytes, state.peaks, state.spans, *detail)
+        trace = Trace(program.steps, placement, state.passing, state.starts, state.finishes)
+        peak_bytes, queue_ms = state.peaks.copy(), state.spans.copy()  # views would keep the trace alive
+        return Timeline(step_ms, busy_ms, overflow_bytes, peak_bytes, queue_ms, lambda: trace)
 
     def _lane_state(self, program: LoweredOrder) -> kernels.State:
         """A pass leaves its state as it found it, so each thread keeps one while it is large enough."""
@@ -196,7 +205,7 @@ class Simulator:
         )
         table = aligned_table(sum(rows)) if wide else np.zeros(sum(rows))
         tables = [table[first:stop] for first, stop in pairwise(accumulate(rows, initial=0))]
-        passing, earlier = np.empty((2, len(program.gates)), np.int64)
+        passing, earlier = np.empty(len(program.gates), np.int64), np.empty(self.problem.units, np.int64)
         return kernels.State(passing, earlier, np.empty(self.problem.routing.modules, np.int64), *tables)
 
 

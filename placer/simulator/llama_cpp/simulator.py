@@ -26,7 +26,7 @@ from placer.simulator.llama_cpp.memory import Buffers, buffers
 from placer.simulator.llama_options import Options
 from placer.simulator.problem import Placement, Problem
 from placer.simulator.program import CHANGE, FETCH, GATE, RUN, STEP, LoweredOrder
-from placer.simulator.simulator import Scores, Simulator, Timeline
+from placer.simulator.simulator import Scores, Simulator, Timeline, Trace
 
 MOST_IN_FLIGHT = 4
 """The scheduler keeps this many copies of a split's inputs, one for each micro-batch under way."""
@@ -41,7 +41,7 @@ class LayoutTimeline(Timeline):
 
     @property
     def placement(self) -> Placement:
-        return self._placement
+        return self.trace().placement
 
 
 class LlamaCppSimulator(Simulator):
@@ -110,8 +110,10 @@ class LlamaCppSimulator(Simulator):
         load_ms = np.bincount(op_devices, op_ms, problem.devices).astype(np.float64)
         held = buffers(site, layout)
         overflow_bytes = float(np.maximum(held.total - problem.capacity_bytes, 0).sum())
-        detail = self._program.steps, placement, passing, starts, finishes
-        return LayoutTimeline(step_ms, step_ms, overflow_bytes, held.total, load_ms, *detail, layout, held)
+        trace = Trace(self._program.steps, placement, passing, starts, finishes)
+        return LayoutTimeline(
+            step_ms, step_ms, overflow_bytes, held.total, load_ms, lambda: trace, layout, held
+        )
 
     def _copy_ms(self, placement: Placement, options: Options) -> tuple[Ints, Floats]:
         """The copies that are made, and their times. A tensor goes to each device once in a pass."""

@@ -13,7 +13,7 @@ from placer.simulator.pipeline.stages import Stages, check_stages, default_sched
 from placer.simulator.pipeline.times import StepTimes, step_times
 from placer.simulator.problem import Placement, Problem
 from placer.simulator.program import CHANGE, GATE, RUN, SEND, STEP, LoweredOrder
-from placer.simulator.simulator import Scores, Simulator, Timeline
+from placer.simulator.simulator import Scores, Simulator, Timeline, Trace
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,17 +66,15 @@ class PipelineSimulator(Simulator):
         firsts = passes.microbatch == 0
         first_ms[passes.kind[firsts]] = (times.finish_ms - times.compute_ms[passes.kind])[firsts]
         runs, sends = self._runs(work, stages, times, first_ms), self._sends(stages, times, first_ms)
+        steps = np.append(runs[0], sends[0])
+        starts, finishes = np.append(runs[1], sends[1]), np.append(runs[2], sends[2])
         return PipelineTimeline(
             times.step_ms,
             float(load_ms.mean()),
             float(np.maximum(peak_bytes - problem.capacity_bytes, 0).sum()),
             peak_bytes,
             load_ms,
-            np.append(runs[0], sends[0]),
-            placement,
-            np.ones(1, np.int64),
-            np.append(runs[1], sends[1]),
-            np.append(runs[2], sends[2]),
+            lambda: Trace(steps, placement, np.ones(1, np.int64), starts, finishes),
             work,
             stages,
             passes,
