@@ -14,6 +14,7 @@ import numpy as np
 from placer.interrupts import interrupts_deferred
 from placer.rl.config import CONFIG, LearnerConfig
 from placer.rl.instance import instance_of
+from placer.search.anneal.config import BUDGET
 from placer.search.anneal.method import Rollouts, refine
 from placer.search.driver import Candidate, Search
 from placer.search.grouping import UnitGraph, unit_graph
@@ -44,21 +45,23 @@ def hierarchical(
     *,
     may_skip: bool = False,
 ) -> None:
-    """With `may_skip`, the networks are left out if the starts have all but settled the plan, or if they
-    would take too much memory.
+    """With `may_skip`, the networks are left out if the starts have all but settled the plan, if they
+    would take too much memory, or if a large graph has been partitioned.
     """
     runs: list[Best] = []
 
-    def learner(scheduler: ListScheduler, graph: UnitGraph) -> Rollouts | None:
+    def learner(scheduler: ListScheduler, graph: UnitGraph, rough_ms: float) -> Rollouts | None:
         convergence = search.budget.convergence
         is_settled = search.fastest_ms <= config.settled * search.lower_bound_ms
         is_settled |= convergence is not None and convergence.is_near
+        assert search.best is not None
+        is_settled |= len(search.problem.graph) > BUDGET.large_ops and search.best.cost_ms < rough_ms
         if may_skip and (is_settled or search.problem.allowed.size > config.most_pairs):
             return None
         adaptation = _adaptation(search, scheduler, graph, policy, config)
 
         def rollouts(own: Search) -> tuple[list[Candidate], UnitGraph]:
-            best, starts = _best_runs(own, adaptation, config)
+            best, starts = _best_runs(own, adaptation, config.out_of_reach * rough_ms, config)
             runs.extend(best)
             return starts, _guided(graph, best[0], config.guidance) if best else graph
 
@@ -77,15 +80,13 @@ def _adaptation(
 
 
 def _best_runs(
-    search: Search, adaptation: "Adaptation", config: LearnerConfig
+    search: Search, adaptation: "Adaptation", reach_ms: float, config: LearnerConfig
 ) -> tuple[list["Best"], list[Candidate]]:
     """Spend the rollouts' share of the budget. Returns the best few runs, and the plans worth annealing."""
     budget, share = search.budget, config.time_share
     began_seconds = budget.clock.seconds
     until_evals = search.evals + config.first_evals_share * min(budget.evals, config.first_evals)
     until_evals += config.later_evals_share * budget.evals
-    assert search.best is not None
-    reach_ms = config.out_of_reach * search.best.cost_ms
 
     def goes_on() -> bool:
         until_seconds = share * budget.limit_seconds + (1 - share) * began_seconds

@@ -18,8 +18,11 @@ from placer.search.pipeline.splits import Splitter
 Rollouts = Callable[[Search], tuple[list[Candidate], UnitGraph]]
 """Spends part of a search's budget. Returns more plans to start from, and the affinities to group by."""
 
-Learner = Callable[[ListScheduler, UnitGraph], Rollouts | None]
-"""Called once, after the starts. Parallel searches share its result, which is None to do without."""
+Learner = Callable[[ListScheduler, UnitGraph, float], Rollouts | None]
+"""Called once, after the starts, with the cost that rollouts have to come near.
+
+Parallel searches share its result, which is None to do without.
+"""
 
 
 def refine(
@@ -34,11 +37,13 @@ def refine(
     scheduler, graph = ListScheduler(problem), unit_graph(problem)
     splitter = Splitter(problem, graph)
     search.stage = "starts"
-    starts = best_partitions(search, scheduler, graph) + starting_plans(search, graph, splitter, baselines)
-    starts += extra
+    starts = starting_plans(search, graph, splitter, baselines) + list(extra)
     if search.best is None or not starts:
         return
-    rollouts = None if learner is None or search.done else learner(scheduler, graph)
+    # A partition is hard to beat at once, but annealing often takes a rollout further.
+    rough_ms = search.best.cost_ms
+    starts += best_partitions(search, scheduler, graph)
+    rollouts = None if learner is None or search.done else learner(scheduler, graph, rough_ms)
 
     end = 1 - (1 - spent) * SHARE * (search.penalty is not None)
 

@@ -74,3 +74,12 @@ def test_list_scheduling_gives_valid_orders_and_keeps_given_devices(backwards):
         check_order(problem, schedule.order)
         assert schedule.placement.max() < problem.devices
         assert given is None or (schedule.placement == given).all()
+
+
+def test_with_the_host_an_op_that_is_issued_late_cannot_fill_an_early_gap():
+    graph = graph_of({"a": {"x": 5}, "b": {"y": 5}, "short": {"y": 4}}, [("a", "b", 0)])
+    problem = replace(make_problem(graph, machine_of("x", "y"), "scheduled"), issue_ms=np.ones(3))
+    order = np.array([graph.ops.names.index(name) for name in ("a", "b", "short")])
+    # Issued after 3 ms, `short` would end at 7, and `b` starts at 6.
+    for with_host, last in ((False, "b"), (True, "short")):
+        assert graph.ops.names[ListScheduler(problem).schedule(order, with_host=with_host).order[-1]] == last
