@@ -34,7 +34,7 @@ OUT_OF_REACH, SETTLED = 1.03, 1.01
 def cases(bench: Workbench, data: Path) -> Iterator[Case]:
     yield from (bench.model(name) for name in SUITE if name != "nmt8-unrolled")
     yield from (bench.model(name, "ideal") for name in ("nmt2", "nmt4", "nmt8"))
-    yield bench.model("nmt4", "eager")
+    yield from (bench.model(name, "eager") for name in ("inception", "rnnlm", "nmt2", "nmt4"))
     yield from (bench.model("nmt4", machine=machine) for machine in HARD_MACHINES)
     yield from (Case(f"PipeDream's {it.name}", it.graph, it.machine, "ideal") for it in pipedream(data))
 

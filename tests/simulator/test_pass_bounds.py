@@ -107,6 +107,8 @@ def test_a_bound_that_binds_is_never_above_the_optimum(case, module, name, nothi
     for seed in range(SEEDS):
         monkeypatch.setattr(barriers, "FRONT_POINTS", 2 if seed % 4 == 1 else 32)
         monkeypatch.setattr(barriers, "REACH", 2 if seed % 4 == 2 else 64)
+        monkeypatch.setattr(barriers, "STATES_AT_ONCE", (30 if seed % 4 == 3 else 7000,))
+        monkeypatch.setattr(barriers, "MOST_ENDS", 1 if seed % 5 == 0 else 8)
         problem = case(np.random.default_rng(seed))
         step_ms, overflow_bytes = every_plan(problem)
         bound_ms = lower_bound_ms(problem)
@@ -124,10 +126,13 @@ def test_a_larger_problem_with_one_placement_left_is_bounded_by_that_placement(m
     for seed in range(SEEDS):
         rng = np.random.default_rng(seed)
         monkeypatch.setattr(barriers, "REACH", 3 if seed % 3 == 0 else 64)
+        monkeypatch.setattr(barriers, "STATES_AT_ONCE", (250,))
+        monkeypatch.setattr(barriers, "MOST_ENDS", 2 if seed % 5 == 0 else 8)
         if seed % 2:
             graph, devices = random_graph(rng), random_machine(rng, int(rng.integers(2, 4)), (10**6, 10**7))
         else:
-            graph, devices = network(rng, 20, 4, 9, seed % 4), machine(rng, ("x", "x", "cpu"), 1e5, 1e6)
+            rates = (1e9, 1e9) if seed % 8 == 0 else (1e5, 1e6)  # the first leave only the host's time
+            graph, devices = network(rng, 20, 4, 9, seed % 4), machine(rng, ("x", "x", "cpu"), *rates)
         problem = make_problem(graph, devices, "eager", with_free_homes=True)
         placements, simulator = random_placements(rng, problem, 1), Simulator(problem)
         allowed = placements[0][:, None] == np.arange(problem.devices)

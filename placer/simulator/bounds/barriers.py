@@ -6,7 +6,7 @@ could be empty.
 
 Every placement's clocks are at least one point of its state's front, by induction over the steps. Each rule
 only adds times and takes maxima, so it keeps that true, and so do the relaxations: leaving out an op, a copy
-or the host's issuing, and replacing two points of a full front by their minimum.
+or the host's issuing, forgetting a unit's device, and replacing two points of a full front by their minimum.
 """
 
 from collections import defaultdict
@@ -19,14 +19,19 @@ from placer.simulator.flows import SENT, SUMMED
 from placer.simulator.jit import compiled, inlined
 from placer.simulator.problem import Problem
 
-MOST_STATES, MOST_AT_ONCE = 3_000_000, 60_000
-"""Over all the steps of a pass, and at any one. A pass that needs more gets no such bound."""
+MOST_OPS, MOST_STATES, MOST_COMPARISONS = 10_000, 3_000_000, 100_000_000
+"""Over all the steps of a pass. A pass that needs more gets no such bound."""
+
+STATES_AT_ONCE = (60_000, 7000)
+"""Limits to try in turn. To keep to one, the open unit that is needed last is closed early."""
+
+SHORT_STEPS = 500
+"""More steps than this overflow their fronts, unless the clocks can be raised in most of them."""
 
 FRONT_POINTS = 32
-MOST_COMPARISONS = 100_000_000
 
 MOST_ENDS = 8
-"""The copies of a tensor with more readers or writers are left out."""
+"""A tensor with more readers or writers keeps only its first reader, or its last writer."""
 
 REACH = 64
 """A unit that no step names for this many ops is closed, and may be elsewhere when it opens again."""
@@ -49,9 +54,11 @@ def makespan_ms(problem: Problem, ops: Ints, *, cpu_blocks: bool) -> float:
 
     With `cpu_blocks`, as in the forward pass, nothing is issued until a CPU's op or copy has ended.
     """
-    if not 0 < len(ops) * problem.devices**4 <= MOST_STATES:
+    if not 0 < len(ops) <= MOST_OPS:
         return 0.0
-    steps = _steps(problem, ops)
+    behind = _copies(problem, ops)
+    tries = (_steps(problem, ops, behind, limit) for limit in STATES_AT_ONCE)
+    steps = next((it for it in tries if it is not None), None)
     if steps is None:
         return 0.0
     is_copy = steps[:, 0] == COPY
@@ -73,12 +80,13 @@ def _copies(problem: Problem, ops: Ints) -> dict[int, list[Copy]]:
     """
     flows, members = problem.flows, set(ops.tolist())
     is_kept = np.isin(flows.home_op, ops) & ~problem.is_prefetched
-    is_kept &= np.bincount(flows.end_flows, minlength=len(is_kept)) <= MOST_ENDS
     chosen = is_kept[flows.end_flows]
     ends, behind = defaultdict(list), defaultdict(list)
     for flow, op in zip(flows.end_flows[chosen].tolist(), flows.end_ops[chosen].tolist(), strict=True):
         ends[flow].append(op)
     for flow, users in sorted(ends.items()):
+        if len(users) > MOST_ENDS:
+            users = users[:1] if flows.way[flow] == SENT else users[-1:]
         home, units = int(flows.home[flow]), problem.op_unit[users].tolist()
         for at, unit in enumerate(units):
             if unit != home and flows.way[flow] == SENT and members.issuperset(users[: at + 1]):
@@ -88,35 +96,42 @@ def _copies(problem: Problem, ops: Ints) -> dict[int, list[Copy]]:
     return behind
 
 
-def _steps(problem: Problem, ops: Ints) -> Ints | None:
-    """Rows of a kind and its arguments, or None if they have too many states.
+def _steps(problem: Problem, ops: Ints, behind: dict[int, list[Copy]], most_at_once: int) -> Ints | None:
+    """Rows of a kind and its arguments, or None if they would be too much work.
 
     They name an open unit by its digit in the state's number. `RUN` has the op and its digit, and `COPY` the
     fields of `Copy`, with the lists as bit masks. `CLOSE` has whether every later op waits for one that has
     run, and the digit. If so, nothing more starts before the earliest of the open units' devices is free.
     Raising all clocks to that time loses nothing, and makes the fronts far smaller.
     """
-    behind = _copies(problem, ops)
     events: list[tuple[int, Copy | None, list[int]]] = []
     for op in ops.tolist():
         events.append((op, None, [int(problem.op_unit[op])]))
         events += [(op, it, [*it[1:3], *it.later_writers, *it.earlier_readers]) for it in behind.get(op, ())]
-    next_op: dict[int, int] = {}
-    closed = []
+    named_at = defaultdict(list)  # by unit: the ops of the events to come, with the next one last
     for op, _, units in reversed(events):
-        closed.append({unit for unit in units if next_op.get(unit, np.inf) > op + REACH})
-        next_op.update(dict.fromkeys(units, op))
+        for unit in units:
+            named_at[unit].append(op)
 
     rows: list[list[int]] = []
     opened: list[int] = []
     waiting: set[int] = set()  # the open units that have run an op, or wait for one
     states = last_free = 0
+
+    def close(unit: int) -> None:
+        rows.append([CLOSE, 0, opened.index(unit), 0, 0, 0])
+        opened.remove(unit)
+        waiting.discard(unit)
+
     for op, copy, units in events:
         new = [unit for unit in dict.fromkeys(units) if unit not in opened]
+        while problem.devices ** (len(opened) + len(new)) > most_at_once:
+            if not (idle := [unit for unit in opened if unit not in units]):
+                return None
+            close(max(idle, key=lambda unit: named_at[unit][-1]))
         opened += new
         rows += [[OPEN, 0, 0, 0, 0, 0]] * len(new)
-        at_once = problem.devices ** len(opened)
-        if (states := states + at_once) > MOST_STATES or at_once > MOST_AT_ONCE:
+        if (states := states + problem.devices ** len(opened)) > MOST_STATES:
             return None
         if copy:
             masks = (sum({1 << opened.index(unit) for unit in others}) for others in copy[3:])
@@ -126,10 +141,12 @@ def _steps(problem: Problem, ops: Ints) -> Ints | None:
             rows.append([RUN, op, opened.index(units[0]), 0, 0, 0])
         if not (copy and copy.later_writers):
             waiting.add(copy.target if copy else units[0])
-        for unit in closed.pop():
-            rows.append([CLOSE, 0, opened.index(unit), 0, 0, 0])
-            opened.remove(unit)
-            waiting.discard(unit)
+        for unit in units:
+            named_at[unit].pop()
+            if not named_at[unit] or named_at[unit][-1] > op + REACH:
+                close(unit)
+    if len(rows) > SHORT_STEPS and last_free > len(rows) / 2:
+        return None
     steps = np.array(rows, np.int64)
     steps[last_free:, 1] += steps[last_free:, 0] == CLOSE
     return steps

@@ -67,7 +67,9 @@ def _tree(problem: Problem, ops: Ints) -> Tree:
     routing, units = problem.routing, problem.units
     calls = slice(routing.starts[ops[0]], routing.starts[ops[-1] + 1])
     root = units + routing.modules
-    routing_ms = np.bincount(units + routing.caller[calls], routing.call_ms[calls], root + 1)
+    routing_ms = np.bincount(units + routing.caller[calls], routing.call_ms[calls], root + 1).astype(
+        np.float64
+    )
     in_phase = routing_ms[units:] > 0
     while not in_phase[callers := routing.tests[in_phase[routing.tests[:, 3]], 0]].all():
         in_phase[callers] = True  # a list of blocks makes no calls of its own

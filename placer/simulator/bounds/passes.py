@@ -1,7 +1,7 @@
 """Bounds that take a step as two passes, which run one after the other.
 
 The *turn* is the critical path's last forward op. The ops that it waits for are the first pass, and the
-backward ops that wait for it are the second. Inference has only the first.
+ops that wait for it are the second. Inference has only the first.
 """
 
 import heapq
@@ -16,6 +16,9 @@ from placer.simulator.problem import Problem
 
 SERIAL_SHARE = 0.85
 """A bound above this share of the ops' total time leaves `barriers` too little to gain."""
+
+SHALLOW_SHARE = 0.01
+"""Ops that could end this early in their pass, such as masks and weights' views, are kept from `barriers`."""
 
 SHARED_WEIGHTS, LEAST_READERS, MOST_READERS = 3, 3, 256
 
@@ -42,11 +45,13 @@ def in_turn_ms(
         return 0.0
     first_ms = max(_makespan_ms(tasks, early, releases), host.issued_ms(problem, ops[early]))
     second_ms = _makespan_ms(tasks, late, np.zeros_like(releases))
+    slack_ms = _slack_ms(tasks, early, late)
     if has_barriers:
+        depth_ms = slack_ms[0] + tasks.time_ms.min(axis=1)
+        forward = ops[early[depth_ms[early] >= SHALLOW_SHARE * depth_ms[early].max()]]
         backward = ops[late[stage[late] == Stage.BACKWARD]]
-        first_ms = max(first_ms, barriers.makespan_ms(problem, ops[early], cpu_blocks=True))
+        first_ms = max(first_ms, barriers.makespan_ms(problem, forward, cpu_blocks=True))
         second_ms = max(second_ms, barriers.makespan_ms(problem, backward, cpu_blocks=False))
-    slack_ms = _slack_ms(tasks, early, late) if shared else np.zeros((2, 0))
     dealt = (_dealt_ms(problem, tasks, it, slack_ms, first_ms, second_ms) for it in shared)
     return max(dealt, default=first_ms + second_ms)
 
