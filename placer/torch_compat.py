@@ -93,7 +93,7 @@ def innermost_function_mode() -> TorchFunctionMode | None:
 
 
 class UnguardedDispatchMode(TorchDispatchMode):
-    """A mode that saves the time of turning the compiler off, since an outer mode has done so."""
+    """A mode that saves the time of turning the compiler off, for use where it is off already."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -120,9 +120,23 @@ for _name in ("_version", "_base", "_nnz", GRADIENT_HOOKS):
 
 is_alias_of: Callable[[Tensor, Tensor], bool] = _needed("_C._is_alias_of")
 can_assign_data: Callable[[Tensor, Tensor], bool] = _needed("_has_compatible_shallow_copy_type")
+_subclass = _needed("Tensor._make_subclass")
 wrapper_tensor = _needed("Tensor._make_wrapper_subclass")  # the documented way to make one with no storage
 is_transformed: Callable[[Tensor], bool] = _needed("_C._functorch.is_functorch_wrapped_tensor")
 untransformed: Callable[[Tensor], Tensor] = _needed("_C._functorch.get_unwrapped")
+
+
+def fake_tensor_maker(mode: FakeTensorMode, device: torch.device) -> Callable[[Tensor], FakeTensor]:
+    """`FakeTensor(mode, meta, device)` as a function of `meta`. That constructor takes many times as long."""
+    with without_torch_dispatch():
+        attributes = vars(FakeTensor(mode, torch.empty(0, device="meta"), device))
+
+    def make(meta: Tensor) -> FakeTensor:
+        fake: FakeTensor = _subclass(FakeTensor, meta, dispatch_device=True, device_for_backend_keys=device)
+        fake.__dict__ = attributes.copy()
+        return fake
+
+    return make
 
 
 def version_of(tensor: Tensor) -> int | None:
