@@ -6,7 +6,7 @@ import random
 import traceback
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -18,7 +18,7 @@ from torch.export import ExportedProgram
 
 from placer.errors import InputError, PlacerError, PlacerWarning, some_of
 from placer.files import PathLike
-from placer.graph.builder import GraphBuilder
+from placer.graph.builder import GraphBuilder, collector_paused
 from placer.graph.graph import Graph
 from placer.graph.quantize import quantize
 from placer.graph.resident import note_resident
@@ -78,21 +78,14 @@ def from_torch(
     step = _Step(bool(training), default_loss if loss is None else loss, _optimizer(optimizer), autocast)
     with torch_logs_off():
         recordable = _recordable(model, args, kwargs)
-        recorder = _record_or_explain(recordable, step)
-    if unknown := sorted(recorder.watcher.unknown):
+        graph, unknown = _record_or_explain(recordable, step)
+    if unknown:
         warnings.warn(
             f"{recordable.name} uses ops with no cost rule, whose times are estimated from their tensors' "
             f"sizes: {', '.join(unknown)}.",
             PlacerWarning,
             stacklevel=2,
         )
-    graph = quantize(recorder.builder.build(), recorder.formats)
-    code = {
-        "custom_functions": sorted(recorder.custom_functions),
-        "needs_values": not recorder.proxies.fake_mode,
-    }
-    if found := {topic: fact for topic, fact in code.items() if fact}:
-        graph = replace(graph, facts={**(graph.facts or {}), **found})
     if training and isinstance(model, nn.Module):
         lists = [path for path, it in model.named_modules() if type(it).forward is nn.Module.forward]
         graph = replace(graph, facts={**(graph.facts or {}), "module_lists": lists})
@@ -137,10 +130,11 @@ def _optimizer(optimizer: object) -> Optimizer | None:
     )
 
 
-def _record_or_explain(recordable: Recordable, step: _Step, *, fake: bool = True) -> Recorder:
+def _record_or_explain(recordable: Recordable, step: _Step, *, fake: bool = True) -> tuple[Graph, list[str]]:
     """Record on fake tensors or, if that fails and the model has values, on real ones."""
     try:
-        return _record(recordable, step, fake=fake)
+        with collector_paused() if fake else nullcontext():  # until the recorder's many objects are garbage
+            return _built(_record(recordable, step, fake=fake))
     except PlacerError:
         raise
     except Exception as error:
@@ -183,6 +177,18 @@ def _record(recordable: Recordable, step: _Step, *, fake: bool) -> Recorder:
             add_training_step(builder, backwards, seeds, step.optimizer, holds_unused=True)
             recorder.tape.hold_kept()
     return recorder
+
+
+def _built(recorder: Recorder) -> tuple[Graph, list[str]]:
+    """The graph, and the names of the ops that have no cost rule."""
+    graph = quantize(recorder.builder.build(), recorder.formats)
+    code = {
+        "custom_functions": sorted(recorder.custom_functions),
+        "needs_values": not recorder.proxies.fake_mode,
+    }
+    if found := {topic: fact for topic, fact in code.items() if fact}:
+        graph = replace(graph, facts={**(graph.facts or {}), **found})
+    return graph, sorted(recorder.watcher.unknown)
 
 
 def _explained(error: Exception, recordable: Recordable, *, has_values: bool) -> InputError:

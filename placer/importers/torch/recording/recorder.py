@@ -86,7 +86,7 @@ class Recorder(TorchFunctionMode):
                 stack.enter_context(self.proxies.fake_mode)
                 if self._known:
                     stack.enter_context(self._known)
-                stack.enter_context(DispatchCache(self.proxies.fake_mode))
+                self.watcher.cache = stack.enter_context(DispatchCache(self.proxies.fake_mode))
                 stack.enter_context(collector_paused())  # a real run needs it, to free its tensors
             if self.training:
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._save, lambda saved: saved))
@@ -255,7 +255,9 @@ class Recorder(TorchFunctionMode):
             # A custom function saves after its last op. What a checkpoint's rerun saves is no op's.
             elif self.lifetimes.depth and self.tape.entries and tensor in self.ids:
                 self.tape.entries[len(self.builder.ops) - 1].saved.append(self.ids[tensor])
-            return tensor.detach()  # a node that held its own output would never be freed
+            # A node that held its own output would never be freed.
+            cache = self.watcher.cache
+            return cache.detached(tensor) if cache and self._call else tensor.detach()
 
     def _is_returned(self, tensor: int) -> bool:
         """Whether the loss is running and the model made this storage, so that the loss reads a copy."""

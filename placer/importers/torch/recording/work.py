@@ -19,9 +19,13 @@ from placer.importers.torch.recording.aten_costs import (
     partial_read,
     rule_for,
 )
+from placer.importers.torch.recording.dispatch_cache import DEVICE, CachedCall, DispatchCache
 from placer.importers.torch.recording.shape_rules import SHAPE_RULES
 from placer.importers.torch.tensors import operands, storage_of, stored_bytes
-from placer.torch_compat import HigherOrderOperator, OpOverload, TorchDispatchMode, schema_of
+from placer.torch_compat import HigherOrderOperator, OpOverload, UnguardedDispatchMode, schema_of
+
+_NOT_REPEATED = ("matmul", "conv", "unknown")
+"""Kernels that are worked out at each call: torch's precision may have been set, and a guess is reported."""
 
 
 @dataclass(slots=True)
@@ -32,11 +36,6 @@ class Allocations:
     def add(self, size_bytes: int) -> None:
         self.live_bytes += size_bytes
         self.peak_bytes = max(self.peak_bytes, self.live_bytes)
-
-    def add_while_alive(self, tensor: Tensor) -> None:
-        size_bytes = stored_bytes(tensor)
-        self.add(size_bytes)
-        weakref.finalize(storage_of(tensor), self.add, -size_bytes)
 
 
 @dataclass(slots=True)
@@ -55,7 +54,7 @@ Account = tuple[Work, Only]
 """Where aten calls are charged, and on which devices they would run."""
 
 
-class AtenWatcher(TorchDispatchMode):
+class AtenWatcher(UnguardedDispatchMode):
     """Adds each aten call's kernels and allocations to the `Work` that `account()` returns, if any."""
 
     supports_higher_order_operators = True
@@ -64,7 +63,9 @@ class AtenWatcher(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.account = account
         self.unknown: set[str] = set()
+        self.cache: DispatchCache | None = None  # the mode below this one
         self._proxies = proxies
+        self._kernels: dict[CachedCall, list[Kernel]] = {}  # where these are all that a call costs
 
     def __torch_dispatch__(
         self,
@@ -73,7 +74,12 @@ class AtenWatcher(TorchDispatchMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        kwargs = kwargs or {}
+        kwargs, cached = kwargs or {}, None
+        if self.cache:
+            if func is DEVICE and (device := self.cache.device_of(args[0])):
+                return device
+            if (cached := self.cache.find(func, args, kwargs)) and cached in self._kernels:
+                return self._repeat(cached, *self.cache.results(cached, args[0]))
         if func.namespace == "prim":
             return func(*args, **kwargs)
         if not isinstance(func, OpOverload):  # such as `while_loop`, whose body runs out of sight
@@ -87,29 +93,55 @@ class AtenWatcher(TorchDispatchMode):
             self._proxies.protect(tensor)
         run = SHAPE_RULES.get(func, func) if self._proxies.fake_mode else func
         result = run(*args, **kwargs)
-        if account := self.account():
+        if (account := self.account()) or cached:
             call = AtenCall(args, operands((args, kwargs)), operands(result))
-            account[0].mutated.update(id(storage_of(tensor)) for tensor in mutated)
-            self._charge(func, call, *account)
+            kernels = (rule_for(func) or estimate)(call)
+            if account:
+                account[0].mutated.update(id(storage_of(tensor)) for tensor in mutated)
+                self._charge(func, call, kernels, *account)
+            is_special = run is not func or any(kernel.family in _NOT_REPEATED for kernel in kernels)
+            # Batch norm's schema, which the cache goes by, hides its writes.
+            if cached and not (is_special or partial_read(func, call) or (mutated and cached.layouts)):
+                self._kernels[cached] = kernels
         return result
 
-    def _charge(self, function: OpOverload, call: AtenCall, work: Work, only: Only) -> None:
-        rule = rule_for(function)
-        if rule is None and only == Only.ANYWHERE:
+    def _repeat(self, cached: CachedCall, result: Any, new: Sequence[Tensor]) -> Any:
+        """Most of a large model's calls are like an earlier one, and cost the same."""
+        if account := self.account():
+            if not cached.layouts:
+                account[0].mutated.add(id(storage_of(result)))
+            _add(self._kernels[cached], new, *account)
+        return result
+
+    def _charge(
+        self, function: OpOverload, call: AtenCall, kernels: list[Kernel], work: Work, only: Only
+    ) -> None:
+        if rule_for(function) is None and only == Only.ANYWHERE:
             self.unknown.add(str(function.overloadpacket))
-        work.kernels += (kernel._replace(only=kernel.only or only) for kernel in (rule or estimate)(call))
         if part := partial_read(function, call):
             work.touched_bytes[id(storage_of(part[0]))] = part[1]
         old = {id(storage_of(tensor)) for tensor in call.inputs}
-        for tensor in call.outputs:
-            if id(storage_of(tensor)) not in old:
-                for owner in filter(None, (work, work.recomputed)):
-                    owner.on_cpu.add_while_alive(tensor)
-                    if only == Only.ANYWHERE:
-                        owner.on_accelerator.add_while_alive(tensor)
+        _add(kernels, [tensor for tensor in call.outputs if id(storage_of(tensor)) not in old], work, only)
         if scratch_bytes := cpu_scratch_bytes(function, call):
             work.on_cpu.add(scratch_bytes)
             work.on_cpu.add(-scratch_bytes)
+
+
+def _add(kernels: list[Kernel], new: Sequence[Tensor], work: Work, only: Only) -> None:
+    """Add a call's kernels to the work, and its `new` storages for as long as they live."""
+    work.kernels += [kernel._replace(only=kernel.only or only) for kernel in kernels] if only else kernels
+    for tensor in new:
+        owners = [work.on_cpu] if only else [work.on_cpu, work.on_accelerator]
+        if also := work.recomputed:
+            owners += [also.on_cpu] if only else [also.on_cpu, also.on_accelerator]
+        size_bytes = stored_bytes(tensor)
+        _allocate(owners, size_bytes)
+        weakref.finalize(storage_of(tensor), _allocate, owners, -size_bytes)
+
+
+def _allocate(owners: list[Allocations], size_bytes: int) -> None:
+    for owner in owners:
+        owner.add(size_bytes)
 
 
 def mutated_by(function: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
