@@ -4,7 +4,7 @@ These can have millions of edges, so each attribute is read into a column, and n
 """
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from itertools import chain
 from numbers import Real
 from typing import Any, NamedTuple
@@ -149,16 +149,26 @@ def _names(digraph: "nx.DiGraph[Any]") -> list[str]:
 
 def _edges(digraph: Any, names: Sequence[str]) -> tuple[Ints, Ints, _Table]:
     """Each edge's source and target, as places among the nodes, and its attributes."""
-    position = dict(zip(digraph, range(len(names)), strict=True)).__getitem__
     by_writer = [readers for _, readers in digraph.adjacency()]
-    sources = np.repeat(ints(position(node) for node, _ in digraph.adjacency()), ints(map(len, by_writer)))
-    targets = ints(map(position, chain.from_iterable(by_writer)))
+    ends = _places(digraph, chain((node for node, _ in digraph.adjacency()), chain.from_iterable(by_writer)))
+    sources, targets = np.repeat(ends[: len(names)], ints(map(len, by_writer))), ends[len(names) :]
     rows = [it for readers in by_writer for it in readers.values()]
     if digraph.is_multigraph():
         counts = ints(map(len, rows))
         sources, targets = np.repeat(sources, counts), np.repeat(targets, counts)
         rows = [it for parallel in rows for it in parallel.values()]
     return sources, targets, _Table(rows, lambda at: f"Edge {names[sources[at]]!r} -> {names[targets[at]]!r}")
+
+
+def _places(nodes: Collection[Hashable], wanted: Iterable[Hashable]) -> Ints:
+    """Where each wanted node is. Sorting hashes is quicker than a dict that outgrows the CPU's cache."""
+    hashes = ints(map(hash, nodes))
+    by_hash = np.argsort(hashes)
+    if not np.diff(hashes[by_hash]).all():
+        return ints(map({node: at for at, node in enumerate(nodes)}.__getitem__, wanted))
+    return by_hash[
+        np.unique(np.append(hashes, ints(map(hash, wanted))), return_inverse=True)[1][len(nodes) :]
+    ]
 
 
 def _sorted(sources: Ragged, names: Sequence[str]) -> Ints:

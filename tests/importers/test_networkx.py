@@ -52,6 +52,12 @@ def test_edges_with_an_equal_label_carry_one_tensor_and_others_their_own() -> No
     ]
 
 
+def test_nodes_with_equal_hashes_keep_their_own_edges() -> None:
+    assert hash(-1) == hash(-2)
+    graph = from_networkx(timed([-1, -2, 0], [(0, -2, {"bytes": 1}), (-2, -1, {"bytes": 2})]))
+    assert tensors_of(graph) == [("-2", ["-1"], 2), ("0", ["-2"], 1)]
+
+
 def test_parallel_edges_are_separate_tensors() -> None:
     digraph = timed("ab", [("a", "b", {"bytes": 1}), ("a", "b", {"bytes": np.float32(2)})], nx.MultiDiGraph)
     graph = from_networkx(digraph)
