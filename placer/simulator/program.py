@@ -16,6 +16,8 @@ from placer.simulator.flows import FETCHED, SENT, SUMMED, Flows
 from placer.simulator.jit import compiled, inlined, part
 from placer.simulator.problem import Problem
 
+Indices = NDArray[np.int32]  # a large graph has millions of holds, so their columns are narrow
+
 FETCH, RUN, SEND, NEXT_STAGE, END_PHASE = range(5)
 OPEN = 0  # the gate that every placement passes
 NO_WAIT, PHASE_END = 0, 1  # reserved slots: one stays at zero, and the phase's end waits on the other
@@ -44,7 +46,12 @@ class LoweredOrder(NamedTuple):
     copy_gates: int  # where the gates of storages start
     slots: int
     most_bytes: float  # no placement puts more than this on any device
-    change_times: Ints  # twice each change's position in the order, plus one if it frees
+    change_counts: Ints  # for each of the times that `change_times` can have
+
+    @property
+    def change_times(self) -> Ints:
+        """Twice each change's position in the order, plus one if it frees."""
+        return np.repeat(np.arange(len(self.change_counts)), self.change_counts)
 
 
 def lower(problem: Problem, order: Ints, *, with_memory: bool = True) -> LoweredOrder:
@@ -71,7 +78,7 @@ def lower(problem: Problem, order: Ints, *, with_memory: bool = True) -> Lowered
         return LoweredOrder(
             steps, copy_gates, np.empty(0, CHANGE), len(copy_gates), slots, 0.0, order[:0].copy()
         )
-    storage_gates, changes, change_times, most_bytes = _changes(
+    storage_gates, changes, change_counts, most_bytes = _changes(
         flows,
         holds,
         first_gate,
@@ -85,7 +92,7 @@ def lower(problem: Problem, order: Ints, *, with_memory: bool = True) -> Lowered
     )
     gates = np.empty(len(copy_gates) + len(storage_gates), GATE)
     gates[: len(copy_gates)], gates[len(copy_gates) :] = copy_gates, storage_gates
-    return LoweredOrder(steps, gates, changes, len(copy_gates), slots, most_bytes, change_times)
+    return LoweredOrder(steps, gates, changes, len(copy_gates), slots, most_bytes, change_counts)
 
 
 def least_bytes(program: LoweredOrder) -> float:
@@ -103,13 +110,13 @@ class _Holds(NamedTuple):
 
     starts: Ints  # flow `i` has the holds from `starts[i]` to `stops[i]`, by first use
     stops: Ints
-    unit: Ints
-    first: Ints
-    last: Ints
-    taken: Ints  # when a fetched copy or a partial sum first takes memory
-    freed: Ints
-    at_end: Ints  # 1 where no op of the unit uses it, and only the phase's end does
-    by_last: Ints  # each flow's holds again, the latest first
+    unit: Indices
+    first: Indices
+    last: Indices
+    taken: Indices  # when a fetched copy or a partial sum first takes memory
+    freed: Indices
+    at_end: Indices  # 1 where no op of the unit uses it, and only the phase's end does
+    by_last: Indices  # each flow's holds again, the latest first
     born: Ints  # per flow: when it first takes memory
     last_at_home: Ints  # per flow
 
@@ -122,7 +129,7 @@ def _holds(flows: Flows, order: Ints, position: Ints, op_unit: Ints, units: int)
         starts[flow + 1] += 1
     for flow in range(count):
         starts[flow + 1] += starts[flow] + (flows.kept_at[flow] >= 0)
-    uses, use_ends = np.empty((2, starts[count]), np.int64)
+    uses, use_ends = np.empty((2, starts[count]), np.int32)
     use_stops = starts[:count].copy()
     for at, op in enumerate(order):
         for end in range(flows.end_starts[op], flows.end_starts[op + 1]):
@@ -130,7 +137,7 @@ def _holds(flows: Flows, order: Ints, position: Ints, op_unit: Ints, units: int)
             uses[use_stops[flow]], use_ends[use_stops[flow]] = at, end
             use_stops[flow] += 1
 
-    unit, first, last, taken, freed, at_end, by_last = np.zeros((7, len(uses)), np.int64)
+    unit, first, last, taken, freed, at_end, by_last = np.zeros((7, len(uses)), np.int32)
     stops, born, last_at_home = np.zeros((3, count), np.int64)
     hold_of = np.full(units, -1, np.int64)
     for flow in range(count):
@@ -161,7 +168,7 @@ def _holds(flows: Flows, order: Ints, position: Ints, op_unit: Ints, units: int)
 
 
 @part
-def _sort_latest_first(items: Ints, start: int, stop: int, positions: Ints) -> None:
+def _sort_latest_first(items: Indices, start: int, stop: int, positions: Indices) -> None:
     """Shell sort, since nearly every list has one or two items and a library sort allocates."""
     gap = 1
     while gap < (stop - start) // 3:
@@ -177,10 +184,10 @@ def _sort_latest_first(items: Ints, start: int, stop: int, positions: Ints) -> N
 
 
 @compiled
-def _copy_gates(flows: Flows, holds: _Holds) -> tuple[Any, Ints, Ints]:
+def _copy_gates(flows: Flows, holds: _Holds) -> tuple[Any, Indices, Indices]:
     """The gates, and for each hold the gates that say it is the first, and the last, on its device."""
     gates = np.zeros(1 + 2 * len(holds.unit), GATE)
-    first_gate, last_gate = np.zeros((2, len(holds.unit)), np.int64)
+    first_gate, last_gate = np.zeros((2, len(holds.unit)), np.int32)
     count = 1
     for flow in range(len(flows.way)):
         start, stop = holds.starts[flow], holds.stops[flow]
@@ -206,8 +213,8 @@ def _set_gate(gate: Any, unit: int, home: int, starts_list: bool) -> None:
 def _steps(
     flows: Flows,
     holds: _Holds,
-    first_gate: Ints,
-    last_gate: Ints,
+    first_gate: Indices,
+    last_gate: Indices,
     order: Ints,
     position: Ints,
     op_unit: Ints,
@@ -219,7 +226,7 @@ def _steps(
     """The steps, and the number of slots. Each op has its fetches, its run, then its sends."""
     ops = len(order)
     steps = np.zeros(len(holds.unit) + 2 * ops + len(phase_end), STEP)
-    when, waiter = np.full((2, len(steps)), -1, np.int64)
+    when, waiter = np.full((2, len(steps)), -1, np.int32)
     count = 0
     for flow in range(len(flows.way)):
         home_op, way = flows.home_op[flow], flows.way[flow]
@@ -276,14 +283,14 @@ def _steps(
 
 
 @compiled
-def _stable_sequence(keys: Ints, limit: int) -> Ints:
+def _stable_sequence(keys: Indices, limit: int) -> Indices:
     """A stable argsort of keys below `limit`, by counting."""
     starts = np.zeros(limit + 1, np.int64)
     for key in keys:
         starts[key + 1] += 1
     for key in range(limit):
         starts[key + 1] += starts[key]
-    sequence = np.empty(len(keys), np.int64)
+    sequence = np.empty(len(keys), np.int32)
     for index, key in enumerate(keys):
         sequence[starts[key]] = index
         starts[key] += 1
@@ -294,8 +301,8 @@ def _stable_sequence(keys: Ints, limit: int) -> Ints:
 def _changes(
     flows: Flows,
     holds: _Holds,
-    first_gate: Ints,
-    last_gate: Ints,
+    first_gate: Indices,
+    last_gate: Indices,
     copy_gates: int,
     position: Ints,
     op_unit: Ints,
@@ -303,10 +310,10 @@ def _changes(
     cpu_workspace_bytes: Ints,
     resident_bytes: Floats,
 ) -> tuple[Any, Any, Ints, float]:
-    """The storages' gates, the allocations and frees with their times, and a ceiling on any peak."""
+    """The storages' gates, the allocations and frees with their counts, and a ceiling on any peak."""
     ops, count = len(position), len(flows.way)
-    changes = np.zeros(len(resident_bytes) + 2 * ops + 2 * count + 3 * len(holds.unit), CHANGE)
-    when = np.empty(len(changes), np.int64)
+    changes = np.empty(len(resident_bytes) + 2 * ops + 2 * count + 3 * len(holds.unit), CHANGE)
+    when = np.empty(len(changes), np.int32)
     ceiling = np.zeros(ops + 1)
     made = 0
 
@@ -348,7 +355,7 @@ def _changes(
             raise_ceiling(holds.born[flow], holds.freed[holds.by_last[start]], max(size, on_cpu))
     for flow in range(count):
         user_starts[flow + 1] += user_starts[flow]
-    users = np.empty(user_starts[count], np.int64)
+    users = np.empty(user_starts[count], np.int32)
     user_stops = user_starts[:count].copy()
     for flow in range(count):
         storage = flows.storage[flow]
@@ -383,7 +390,8 @@ def _changes(
     for rise in ceiling:
         level += rise
         most = max(most, level)
-    ordered, times = np.empty(made, CHANGE), np.empty(made, np.int64)
+    ordered, counts = np.empty(made, CHANGE), np.zeros(2 * ops, np.int64)
     for index, source in enumerate(_stable_sequence(when[:made], 2 * ops)):
-        ordered[index], times[index] = changes[source], when[source]
-    return gates[:gated], ordered, times, most + resident_bytes.sum()
+        ordered[index] = changes[source]
+        counts[when[source]] += 1
+    return gates[:gated], ordered, counts, most + resident_bytes.sum()
