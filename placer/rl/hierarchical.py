@@ -46,7 +46,7 @@ def hierarchical(
     may_skip: bool = False,
 ) -> None:
     """With `may_skip`, the networks are left out if the starts have all but settled the plan, if they
-    would take too much memory, or if a large graph has been partitioned.
+    would take too much memory, or if a large graph has a good partition or layout.
     """
     runs: list[Best] = []
 

@@ -37,12 +37,36 @@ class StartsConfig:
 
 
 @dataclass(frozen=True)
+class LayoutsConfig:
+    min_calls: int = 4  # of a module; generation calls each one twice, which connected groups handle
+    min_repeated_work: float = 0.25  # the share of the work in such modules
+    min_evals: int = 5000  # fewer are better spent on rollouts
+    share: float = 0.3  # of the budget, at most
+    patience: int = 5  # runs without progress
+    min_progress: float = 3e-3  # a relative gain; annealing single calls finds smaller ones sooner
+    rounds: int = 60  # of a run: a longer one rarely leaves its basin, so more runs do better
+    batches_per_round: int = 2  # few, since a layout's order soon stops suiting it
+    batch: int = 4 * LANES - 1  # there are few distinct moves
+    strides: tuple[int, ...] = (
+        1,
+        1,
+        1,
+        2,
+        2,
+        3,
+        4,
+        6,
+    )  # above one, devices can take a module's calls in turn
+    first_temperatures: tuple[float, float] = (0.01, 0.2)  # each run draws one, as none suits all graphs
+
+
+@dataclass(frozen=True)
 class MultiStartConfig:
     """Times are fractions of the budget that the chains have."""
 
     # (time, chains left): early on, which start is best is unknown; later, one chain needs all the time.
     survivors: tuple[tuple[float, int], ...] = ((0.08, 3), (0.18, 2), (0.3, 1))
-    start_ops: int = 100_000  # the chains' ops in all: a large graph has no time to try many starts
+    start_ops: int = 200_000  # the chains' ops in all: a large graph has no time to try many starts
     catch_up_rounds: int = 3  # a chain is hopeless if this many rounds at its pace would leave it ...
     catch_up_margin: float = 0.03  # ... this far behind the leader; higher values keep slow starters
     first_exchange: float = 0.4  # until then, parallel searches explore different coarse layouts
@@ -123,4 +147,4 @@ class LoadsConfig(NamedTuple):
 
 
 BUDGET, STARTS, MULTI_START, MOVES = BudgetConfig(), StartsConfig(), MultiStartConfig(), MovesConfig()
-OPERATORS, WINDOW, LOADS = OperatorsConfig(), WindowConfig(), LoadsConfig()
+OPERATORS, WINDOW, LOADS, LAYOUTS = OperatorsConfig(), WindowConfig(), LoadsConfig(), LayoutsConfig()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from placer.search.anneal.balancing import balance
 from placer.search.anneal.config import BUDGET
 from placer.search.anneal.last_pass import local_search, tidy
+from placer.search.anneal.layouts import best_layout
 from placer.search.anneal.multi_start import run_chains
 from placer.search.anneal.parallel import parallel_search
 from placer.search.anneal.simplify import SHARE, simplify
@@ -12,7 +13,7 @@ from placer.search.anneal.starts import starting_plans
 from placer.search.driver import Candidate, Search
 from placer.search.grouping import UnitGraph, unit_graph
 from placer.search.list_scheduling import ListScheduler
-from placer.search.partition.method import best_partitions
+from placer.search.partition.method import best_partition
 from placer.search.pipeline.splits import Splitter
 
 Rollouts = Callable[[Search], tuple[list[Candidate], UnitGraph]]
@@ -40,9 +41,10 @@ def refine(
     starts = starting_plans(search, graph, splitter, baselines) + list(extra)
     if search.best is None or not starts:
         return
-    # A partition is hard to beat at once, but annealing often takes a rollout further.
+    # The next starts are hard to beat at once, but annealing often takes a rollout further.
     rough_ms = search.best.cost_ms
-    starts += best_partitions(search, scheduler, graph)
+    starts += best_partition(search, scheduler, graph)
+    starts += [] if is_pipelined else best_layout(search, scheduler, graph)
     rollouts = None if learner is None or search.done else learner(scheduler, graph, rough_ms)
 
     end = 1 - (1 - spent) * SHARE * (search.penalty is not None)

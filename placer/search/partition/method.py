@@ -21,7 +21,7 @@ from placer.search.partition.multilevel import UNASSIGNED, partition
 from placer.search.partition.timetable import relaxed_timetable, timetable_of
 
 
-def best_partitions(search: Search, scheduler: ListScheduler, graph: UnitGraph) -> list[Candidate]:
+def best_partition(search: Search, scheduler: ListScheduler, graph: UnitGraph) -> list[Candidate]:
     """The best plan that is found, or none where the order is fixed or there is no work to share."""
     problem, devices = search.problem, sharing_devices(search.problem)
     if search.done or not problem.order_is_free or len(problem.graph.phases) > 1 or len(devices) < 2:

@@ -9,7 +9,7 @@ from graphs.planted import planted
 from placer.search.driver import Budget, Search
 from placer.search.grouping import unit_graph
 from placer.search.list_scheduling import ListScheduler
-from placer.search.partition.method import best_partitions
+from placer.search.partition.method import best_partition
 from placer.search.partition.timetable import relaxed_timetable
 from placer.simulator.problem import FREE, Pins, check_order, make_problem
 from placer.simulator.simulator import Simulator
@@ -19,7 +19,7 @@ from tests.random_cases import random_graph, random_machine
 
 def partitions(problem, evals=30):
     search = Search(Simulator(problem), Budget(evals=evals))
-    return best_partitions(search, ListScheduler(problem), unit_graph(problem))
+    return best_partition(search, ListScheduler(problem), unit_graph(problem))
 
 
 def chains(count, length, **attributes):
@@ -42,7 +42,7 @@ def test_a_lone_chain_is_not_spread():
 
 def test_the_long_chain_goes_to_the_device_that_holds_it():
     graph = graph_of(
-        {at: 1 for at in range(20)}, [(at, at + 1, 5) for at in range(19)], weight_bytes={7: 500}
+        dict.fromkeys(range(20), 1), [(at, at + 1, 5) for at in range(19)], weight_bytes={7: 500}
     )
     small, large = machine_of("x", "x", memory_bytes=1000).devices
     machine = replace(machine_of("x", "x"), devices=(replace(small, memory_bytes=100), large))
