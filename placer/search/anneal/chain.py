@@ -61,24 +61,26 @@ class Chain:
                 self._go(placements[lane], energies_ms[lane])
 
     def reorder(self) -> None:
-        """Try a new order from the list scheduler, with every op on its present device."""
+        """Pack the order against the end and back, half of the time after new priorities for a stretch."""
         problem, rng, scheduler = self.search.problem, self.search.rng, self.scheduler
+        order = self.order.ops
         if rng.random() < 0.5:
-            order = scheduler.schedule(self.order.ops, self.placement, backwards=True).order
-        else:
-            op_ms = problem.time_ms[np.arange(len(problem.graph)), self.placement[problem.op_unit]]
-            op_ms = op_ms * rng.lognormal(0, OPERATORS.rank_noise, len(op_ms))
-            order = scheduler.by_rank(scheduler.upward_ranks(op_ms, *typical_link(problem), self.placement))
+            op_ms = problem.time_ms[np.arange(len(order)), self.placement[problem.op_unit]]
+            op_ms = op_ms * rng.lognormal(0, OPERATORS.rank_noise * rng.random(), len(op_ms))
+            tail_share, order = rng.choice(OPERATORS.tail_shares), order.copy()
+            ranks = tail_share * scheduler.upward_ranks(op_ms, *typical_link(problem), self.placement)
+            ranks -= (1 - tail_share) * scheduler.downward_ranks(op_ms)
+            stretch = order[self._stretch(OPERATORS.reorder_range)]
+            stretch[:] = stretch[np.lexsort((-ranks[stretch], problem.sections[stretch]))]
+            order = scheduler.schedule(order, self.placement, with_host=True).order
+        order = scheduler.schedule(order, self.placement, backwards=True).order
         self._try(*scheduler.schedule(order, self.placement, with_host=True))
 
     def reschedule(self) -> None:
         """Ruin and recreate: the list scheduler chooses new devices for a random stretch of the order."""
         problem, rng, scheduler = self.search.problem, self.search.rng, self.scheduler
-        ops = self.order.ops
-        length = int(2 * len(ops) / min(len(ops), OPERATORS.stretch_range) ** rng.random())
-        first = rng.integers(1 - length, len(ops))
-        opened = self.placement.copy()
-        opened[problem.op_unit[ops[max(first, 0) : first + length]]] = UNPLACED
+        ops, opened = self.order.ops, self.placement.copy()
+        opened[problem.op_unit[ops[self._stretch(OPERATORS.stretch_range)]]] = UNPLACED
         backwards = scheduler.schedule(ops, opened, backwards=True)
         kept = opened if rng.random() < 0.5 else backwards.placement
         self._try(*scheduler.schedule(backwards.order, kept, with_host=True))
@@ -103,6 +105,13 @@ class Chain:
         search.evals += int(moves * evals)
         backwards = self.scheduler.schedule(order, placement, backwards=True)
         self._try(*self.scheduler.schedule(backwards.order, placement, with_host=True))
+
+    def _stretch(self, size_range: int) -> slice:
+        """Random positions in the order. The longest stretch is `size_range` times the shortest."""
+        rng, ops = self.search.rng, len(self.order.ops)
+        length = int(2 * ops / min(ops, size_range) ** rng.random())
+        first = rng.integers(1 - length, ops)
+        return slice(max(first, 0), first + length)
 
     def _gains_ms(self, groups: Groups, moves: Moves) -> Floats:
         energies_ms = self._score(self._moved(groups, moves, one_each(len(moves.group))))

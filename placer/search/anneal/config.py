@@ -40,6 +40,7 @@ class StartsConfig:
 class LayoutsConfig:
     min_calls: int = 4  # of a module; generation calls each one twice, which connected groups handle
     min_repeated_work: float = 0.25  # the share of the work in such modules
+    least_gap: float = 1.15  # over the lower bound; a layout is too coarse to beat a plan that is nearer
     min_evals: int = 5000  # fewer are better spent on rollouts
     share: float = 0.3  # of the budget, at most
     patience: int = 5  # runs without progress
@@ -104,7 +105,9 @@ class OperatorsConfig:
     round_cost: float = 14  # a round of moves takes about as long as this many list schedules
     batch_cost: float = 2  # the same for the last pass's round, which is one batch
     schedule_overhead_ops: int = 300  # a list schedule's fixed cost, counted in ops
-    rank_noise: float = 0.3  # log-normal, on op times: more gives newer orders, but worse ones
+    rank_noise: float = 0.3  # at most; log-normal, on op times: more gives newer orders, but worse ones
+    tail_shares: tuple[float, ...] = (0.02, 0.1, 0.5, 1.0, 1.0)  # of the path after an op, in its priority
+    reorder_range: int = 8  # longest stretch over shortest; the passes of a step suit different priorities
     stretch_range: int = 500  # longest over shortest to reschedule; a tiny stretch would not repay its cost
 
 

@@ -23,6 +23,8 @@ def best_layout(search: Search, scheduler: ListScheduler, graph: UnitGraph) -> l
     problem, devices = search.problem, sharing_devices(search.problem)
     if problem.stage_edges is not None or len(problem.units_without_ops) or len(devices) < 2:
         return []
+    if search.done or search.fastest_ms <= LAYOUTS.least_gap * search.lower_bound_ms:
+        return []
     depths = calls_by_depth(problem)
     repeated = (
         graph.work[np.isin(it.module, it.module[it.number >= LAYOUTS.min_calls - 1])] for it in depths
