@@ -67,7 +67,7 @@ class MultiStartConfig:
 
     # (time, chains left): early on, which start is best is unknown; later, one chain needs all the time.
     survivors: tuple[tuple[float, int], ...] = ((0.08, 3), (0.18, 2), (0.3, 1))
-    start_ops: int = 200_000  # the chains' ops in all: a large graph has no time to try many starts
+    start_ops: int = 100_000  # the chains' ops in all: a large graph has no time to try many starts
     catch_up_rounds: int = 3  # a chain is hopeless if this many rounds at its pace would leave it ...
     catch_up_margin: float = 0.03  # ... this far behind the leader; higher values keep slow starters
     first_exchange: float = 0.4  # until then, parallel searches explore different coarse layouts
@@ -100,6 +100,8 @@ class MovesConfig:
 class OperatorsConfig:
     # Of time, for moves, reordering, rescheduling and sweeps, so that each can show when it pays again.
     min_shares: tuple[float, ...] = (0.2, 0.04, 0.03, 0.02)
+    large_min_shares: tuple[float, ...] = (0.1, 0.15, 0.01, 0.02)  # there, new orders pay seldom but well
+    reorder_cost: float = 2  # in list schedules
     decay: float = 0.9  # of past gains, each round: lower adapts sooner, but is noisier
     decay_ops: int = 5000  # a larger graph has fewer rounds, so each forgets that much more
     round_cost: float = 14  # a round of moves takes about as long as this many list schedules
