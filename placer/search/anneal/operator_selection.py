@@ -26,7 +26,9 @@ class OperatorSelector:
         sweep_cost = 1 + sweep.windows * sweep.moves / (ops + OPERATORS.schedule_overhead_ops)
         self._costs = np.array([move_cost, OPERATORS.reorder_cost, 1, sweep_cost])
         self._decay = OPERATORS.decay ** np.clip(ops / OPERATORS.decay_ops, 1, 20)
-        self._min_shares = np.array(OPERATORS.large_min_shares if ops > BUDGET.large_ops else OPERATORS.min_shares)
+        self._min_shares = np.array(
+            OPERATORS.large_min_shares if ops > BUDGET.large_ops else OPERATORS.min_shares
+        )
         self._gains, self._spent = np.zeros(4), np.ones(4)
         self._credit = self._usable * self._costs * (0, 1, 1, 1)  # so that the first round tries each
 
