@@ -114,7 +114,7 @@ def _peer(bench: Workbench, agent: Callable[..., None]) -> Method:
     )
     network = policy_network(path, name)
 
-    def learner(_: ListScheduler, graph: UnitGraph) -> Rollouts:
+    def learner(_: ListScheduler, graph: UnitGraph, rough_ms: float) -> Rollouts:
         def rollouts(own: Search) -> tuple[list[Candidate], UnitGraph]:
             clock, share = own.budget.clock, CONFIG.time_share
             budget = Budget(seconds=share * own.budget.seconds + (1 - share) * clock.seconds, clock=clock)

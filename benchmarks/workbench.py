@@ -8,7 +8,6 @@ from statistics import mean
 from typing import Any
 
 import placer
-from graphs.suite import SUITE
 
 HARD_MACHINES = {
     "unequal GPUs": "2x rtx4090 + 2x rtx3060@pcie3x4",
@@ -34,6 +33,8 @@ class Workbench:
 
     def model(self, name: str, runtime: str = "scheduled", machine: str | None = None) -> Case:
         """A model of `graphs/`, on its own number of T4s and a CPU, or on one of `HARD_MACHINES`."""
+        from graphs.suite import SUITE  # it imports torch, which would count in a planted graph's memory
+
         model, path = SUITE[name], self.folder / f"{name}.json"
         if not path.exists():
             model.graph().save(path)

@@ -45,4 +45,4 @@ def _earlier_runs(module: Ints) -> Ints:
     runs = module[is_first]
     by_module, earlier = np.argsort(runs, kind="stable"), np.empty_like(runs)
     earlier[by_module] = np.arange(len(runs)) - np.searchsorted(runs[by_module], runs[by_module])
-    return earlier[np.cumsum(is_first) - 1]
+    return np.asarray(earlier[np.cumsum(is_first) - 1])
