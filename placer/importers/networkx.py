@@ -149,7 +149,8 @@ def _names(digraph: "nx.DiGraph[Any]") -> list[str]:
 
 def _edges(digraph: Any, names: Sequence[str]) -> tuple[Ints, Ints, _Table]:
     """Each edge's source and target, as places among the nodes, and its attributes."""
-    by_writer = [readers for _, readers in digraph.adjacency()]
+    # The `len` of a multigraph's view counts the neighbours whose edges it hides.
+    by_writer = [it if isinstance(it, dict) else dict(it) for _, it in digraph.adjacency()]
     ends = _places(digraph, chain((node for node, _ in digraph.adjacency()), chain.from_iterable(by_writer)))
     sources, targets = np.repeat(ends[: len(names)], ints(map(len, by_writer))), ends[len(names) :]
     rows = [it for readers in by_writer for it in readers.values()]

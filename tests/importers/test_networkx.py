@@ -187,3 +187,10 @@ def test_a_training_step_exports_as_a_dag_with_each_weight_once() -> None:
         "weight_bytes": 100,
         "colocate": digraph.nodes["a.backward"]["colocate"],
     }
+
+
+def test_a_view_of_a_multigraph_has_only_the_edges_that_it_shows():
+    digraph = nx.MultiDiGraph([("a", "b"), ("a", "c"), ("b", "c"), ("b", "c")])
+    nx.set_node_attributes(digraph, 1, "time_ms")
+    graph = from_networkx(digraph.edge_subgraph([("a", "b", 0), ("b", "c", 1)]))
+    assert [graph.ops.reads[op].tolist() for op in range(3)] == [[], [0], [1]]
