@@ -1,5 +1,6 @@
 """The bounds for barriers, shared weights and offloading, against every plan of problems that they bind."""
 
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -150,6 +151,22 @@ def test_a_copy_under_eager_holds_up_both_of_its_devices():
     graph = graph_of({"fork": 0, "a": 10, "b": 10, "c": 10, "join": 0}, edges)
     problem = make_problem(graph, machine_of("x", "x"), "eager")
     assert barriers.makespan_ms(problem, np.arange(5), cpu_blocks=True) == pytest.approx(2 + 20 + 2)
+
+
+@pytest.mark.parametrize("devices", [39, 200])
+def test_barriers_on_many_devices_take_little_memory(devices):
+    """On these machines, the most states that a few devices may have would take 1 GiB and 4 GiB."""
+    edges = [edge for op in "abc" for edge in (("fork", op, 2), (op, "join", 2))]
+    graph = graph_of({"fork": 0, "a": 10, "b": 10, "c": 10, "join": 0}, edges)
+    problem = make_problem(graph, machine_of(*["x"] * devices), "eager")
+    tracemalloc.start()
+    try:
+        bound_ms = barriers.makespan_ms(problem, np.arange(5), cpu_blocks=True)
+        peak_bytes = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert bound_ms <= 30
+    assert peak_bytes < 200 * 2**20
 
 
 def test_readers_away_from_their_weight_wait_for_its_copy():

@@ -25,6 +25,9 @@ MOST_OPS, MOST_STATES, MOST_COMPARISONS = 10_000, 3_000_000, 100_000_000
 STATES_AT_ONCE = (60_000, 7000)
 """Limits to try in turn. To keep to one, the open unit that is needed last is closed early."""
 
+FEW_DEVICES = 10
+"""A state has a clock for each device, so with more devices than this all those limits shrink."""
+
 SHORT_STEPS = 500
 """More steps than this overflow their fronts, unless the clocks can be raised in most of them."""
 
@@ -56,8 +59,8 @@ def makespan_ms(problem: Problem, ops: Ints, *, cpu_blocks: bool) -> float:
     """
     if not 0 < len(ops) <= MOST_OPS:
         return 0.0
-    behind = _copies(problem, ops)
-    tries = (_steps(problem, ops, behind, limit) for limit in STATES_AT_ONCE)
+    behind, share = _copies(problem, ops), min(1.0, FEW_DEVICES / problem.devices)
+    tries = (_steps(problem, ops, behind, share * it, share * MOST_STATES) for it in STATES_AT_ONCE)
     steps = next((it for it in tries if it is not None), None)
     if steps is None:
         return 0.0
@@ -69,7 +72,8 @@ def makespan_ms(problem: Problem, ops: Ints, *, cpu_blocks: bool) -> float:
     width = np.cumsum((steps[:, 0] == OPEN) * 1 - (steps[:, 0] == CLOSE)).max()
     fronts = np.zeros((2, problem.devices**width, FRONT_POINTS, problem.devices))
     sizes = np.ones(fronts.shape[:2], np.int64)
-    return _least_ms(steps, problem.time_ms, copy_ms, problem.is_cpu & cpu_blocks, fronts, sizes)
+    blocks = problem.is_cpu & cpu_blocks
+    return _least_ms(steps, problem.time_ms, copy_ms, blocks, fronts, sizes, share * MOST_COMPARISONS)
 
 
 def _copies(problem: Problem, ops: Ints) -> dict[int, list[Copy]]:
@@ -96,7 +100,9 @@ def _copies(problem: Problem, ops: Ints) -> dict[int, list[Copy]]:
     return behind
 
 
-def _steps(problem: Problem, ops: Ints, behind: dict[int, list[Copy]], most_at_once: int) -> Ints | None:
+def _steps(
+    problem: Problem, ops: Ints, behind: dict[int, list[Copy]], most_at_once: float, most_states: float
+) -> Ints | None:
     """Rows of a kind and its arguments, or None if they would be too much work.
 
     They name an open unit by its digit in the state's number. `RUN` has the op and its digit, and `COPY` the
@@ -131,7 +137,7 @@ def _steps(problem: Problem, ops: Ints, behind: dict[int, list[Copy]], most_at_o
             close(max(idle, key=lambda unit: named_at[unit][-1]))
         opened += new
         rows += [[OPEN, 0, 0, 0, 0, 0]] * len(new)
-        if (states := states + problem.devices ** len(opened)) > MOST_STATES:
+        if (states := states + problem.devices ** len(opened)) > most_states:
             return None
         if copy:
             masks = (sum({1 << opened.index(unit) for unit in others}) for others in copy[3:])
@@ -154,7 +160,7 @@ def _steps(problem: Problem, ops: Ints, behind: dict[int, list[Copy]], most_at_o
 
 @compiled
 def _least_ms(
-    steps: Ints, time_ms: Floats, copy_ms: Floats, blocks: Bools, fronts: Floats, sizes: Ints
+    steps: Ints, time_ms: Floats, copy_ms: Floats, blocks: Bools, fronts: Floats, sizes: Ints, budget: float
 ) -> float:
     devices = len(blocks)
     now, width, states, compared = 0, 0, 1, 0
@@ -207,7 +213,7 @@ def _least_ms(
                     break
         if kind == CLOSE:
             now, width, states = 1 - now, width - 1, states // devices
-        if compared > MOST_COMPARISONS:
+        if compared > budget:
             return 0.0
     least_ms = np.inf
     for point in range(sizes[now, 0]):
