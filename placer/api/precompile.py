@@ -1,6 +1,6 @@
 """Compiles the simulator in a second process, while the first search after an install compiles its bounds.
 
-numba compiles one function at a time in a process. The helper only fills the cache on disk, and nothing waits
+numba compiles one function at a time in a process. The child only fills the cache on disk, and nothing waits
 for it: a search reads what is there when it needs it, and compiles the rest itself.
 """
 
@@ -20,25 +20,25 @@ from placer.machine.machine import Machine
 from placer.simulator.problem import make_problem
 from placer.simulator.simulator import Simulator, usable_cores
 
-_helpers: ContextVar["list[subprocess.Popen[bytes]] | None"] = ContextVar("helpers", default=None)
+_children: ContextVar["list[subprocess.Popen[bytes]] | None"] = ContextVar("children", default=None)
 
 
 @contextmanager
 def precompiling() -> Iterator[None]:
-    """The helper starts if the block has to compile something, and ends with the block."""
-    helpers: list[subprocess.Popen[bytes]] = []
-    token = _helpers.set(helpers)
+    """The child starts if the block has to compile something, and ends with the block."""
+    children: list[subprocess.Popen[bytes]] = []
+    token = _children.set(children)
     try:
         yield
     finally:
-        _helpers.reset(token)
-        for helper in helpers:
-            helper.kill()  # the cache's files are written whole or not at all
-            helper.wait()
+        _children.reset(token)
+        for child in children:
+            child.kill()  # the cache's files are written whole or not at all
+            child.wait()
 
 
 def score_a_batch() -> None:
-    """The helper's work. Every problem has the same types, so the smallest one serves."""
+    """The child's work. Every problem has the same types, so the smallest one serves."""
     builder = GraphBuilder("one op", source="networkx")
     builder.add_op(PendingOp("op", "op", "", reads=[], writes=[builder.add_tensor((1,), "float32", 4)]))
     simulator = Simulator(make_problem(builder.build(), Machine.load("t4")))
@@ -48,22 +48,23 @@ def score_a_batch() -> None:
 def _can_help(dispatcher: Any) -> bool:
     """It needs a spare core, a cache that can be written, and an executable that is Python's own."""
     is_python = os.path.basename(sys.executable or "").lower().startswith("python")
-    return usable_cores() > 1 and dispatcher.stats.cache_path is not None and is_python
+    stats = getattr(dispatcher, "stats", None)  # a loop that numba lifts out of a user's function has none
+    return usable_cores() > 1 and is_python and stats is not None and stats.cache_path is not None
 
 
 class _Misses(event.Listener):  # type: ignore[misc]
     """numba tells of each function that is not in its cache. Like the clock's listener, this one stays."""
 
     def on_start(self, compilation: Any) -> None:
-        helpers = _helpers.get()
-        if helpers is None or helpers or not _can_help(compilation.data["dispatcher"]):
+        children = _children.get()
+        if children is None or children or not _can_help(compilation.data["dispatcher"]):
             return
-        # The helper has to find the modules that this process does, and no others.
+        # The child has to find the modules that this process does, and no others.
         command = [sys.executable, "-P", "-m", __name__]
         variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         nowhere = subprocess.DEVNULL
         with suppress(OSError):
-            helpers.append(
+            children.append(
                 subprocess.Popen(command, stdin=nowhere, stdout=nowhere, stderr=nowhere, env=variables)
             )
 

@@ -24,16 +24,16 @@ print(sum(map(bool, loaded.values())), others)
 
 @pytest.fixture
 def started(monkeypatch):
-    """The helpers, which only sleep."""
-    helpers, start = [], subprocess.Popen
+    """The children, which only sleep."""
+    children, start = [], subprocess.Popen
 
     def sleeping(_, **options):
-        helpers.append(start([sys.executable, "-c", "import time; time.sleep(60)"], **options))
-        return helpers[-1]
+        children.append(start([sys.executable, "-c", "import time; time.sleep(60)"], **options))
+        return children[-1]
 
     monkeypatch.setattr(subprocess, "Popen", sleeping)
     monkeypatch.setattr(precompile, "usable_cores", lambda: 2)
-    return helpers
+    return children
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def kernel(tmp_path, monkeypatch):
     return numba.njit(cache=True)(lambda x: x)
 
 
-def test_one_helper_starts_at_the_first_compilation_and_ends_with_an_interrupt(started, kernel):
+def test_one_child_starts_at_the_first_compilation_and_ends_with_an_interrupt(started, kernel):
     def interrupted():
         assert not started
         kernel(1), kernel(1.0)
@@ -54,10 +54,24 @@ def test_one_helper_starts_at_the_first_compilation_and_ends_with_an_interrupt(s
     assert started[0].returncode is not None
 
 
-def test_no_helper_starts_outside_a_search_or_for_what_is_compiled_or_cannot_be_cached(started, kernel):
+def test_no_child_starts_outside_a_search_or_for_what_is_compiled_or_cannot_be_cached(started, kernel):
     kernel(1)
     with precompile.precompiling():
         kernel(1), numba.njit(lambda x: x)(1)
+    assert not started
+
+
+def test_a_users_function_in_object_mode_compiles_during_a_search(started):
+    @numba.jit(forceobj=True, looplift=True)
+    def total(count):
+        result = 0
+        for number in range(count):
+            result += number
+        return result
+
+    with precompile.precompiling():
+        assert total(4) == 6
+    assert total.overloads[total.signatures[0]].lifted
     assert not started
 
 
@@ -69,7 +83,7 @@ def test_a_program_that_embeds_python_is_not_started_again(started, kernel, monk
 
 
 @pytest.mark.slow
-def test_the_helper_compiles_for_the_types_that_a_search_uses():
+def test_the_child_compiles_for_the_types_that_a_search_uses():
     output = subprocess.run([sys.executable, "-c", SIGNATURES], capture_output=True, text=True, check=True)
     count, others = output.stdout.split(maxsplit=1)
     assert (int(count) > 1, others) == (True, "[]\n")
