@@ -188,7 +188,8 @@ def _try_annealing(search: Search, planned: Candidate, plans: list[Candidate]) -
     """With no limit given, a planner's plan that leads ends the search, unless a short annealing beats it.
 
     Where the weights decide the step time, the rest of the search earns about 1%. Where branches or overlap
-    matter, annealing gains at once. Its plan then joins `plans`.
+    matter, annealing usually gains at once, and its plan then joins `plans`. It can be slow to find an overlap
+    of copies with the CPU's work, so a plan that is far from the bound gets the whole search.
     """
     budget, penalty, convergence = search.budget, search.penalty, search.budget.convergence
     if convergence is None or penalty is None or search.best is None or search.done:
@@ -196,6 +197,8 @@ def _try_annealing(search: Search, planned: Candidate, plans: list[Candidate]) -
     if not planned.fits or search.best.cost_ms < planned.cost_ms * (1 - CONVERGENCE.least_gain):
         return
     best_ms, fastest_ms = search.best.timeline.step_ms, search.fastest_ms
+    if search.lower_bound_ms < fastest_ms * (1 - CONVERGENCE.trial_gap * penalty.min_gain):
+        return
     anneal = _load(search, IMPROVERS["anneal"])
     until_seconds = budget.clock.seconds + convergence.trial_seconds
     search.budget = replace(budget, seconds=min(budget.seconds, until_seconds))

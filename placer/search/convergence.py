@@ -17,6 +17,7 @@ class ConvergenceConfig:
     near_share: float = 0.25  # of that patience, for a split that is already near the bound
     # Annealing gets a short trial against a planner's plan, to save this share of the prediction's error.
     trial_gain: float = 0.15
+    trial_gap: float = 3.0  # in prediction errors: further from the bound, a trial could miss too much
     trial_seconds: float = 0.5
     trial_seconds_per_op: float = 1e-4
 
