@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import placer
+from placer.search import convergence
 from placer.search.convergence import CONFIG, Convergence
 from placer.search.driver import Budget, Search
 from placer.search.offload import planner
@@ -77,6 +78,19 @@ def full_searches(monkeypatch):
     return starts
 
 
+@pytest.fixture
+def any_gap(monkeypatch):
+    """A plan gets its trial however far it is from the bound."""
+    monkeypatch.setattr("placer.api.methods.CONVERGENCE", convergence.ConvergenceConfig(trial_gap=100))
+
+
+def test_an_offload_plan_far_from_the_bound_gets_the_whole_search(wide, full_searches):
+    plan = placer.place(wide, "t4:2GiB + cpu")
+    assert plan.lower_bound_ms < 0.7 * plan.step_ms
+    assert len(full_searches) == 1
+
+
+@pytest.mark.usefixtures("any_gap")
 @pytest.mark.parametrize(
     ("options", "goes_on"), [({}, False), ({"time_limit": 60}, True), ({"min_gain": 0}, True)]
 )
@@ -88,6 +102,7 @@ def test_an_offload_plan_that_annealing_cannot_beat_ends_a_default_search(
     assert goes_on or search.stopped_by in ("converged", "near")
 
 
+@pytest.mark.usefixtures("any_gap")
 def test_the_search_goes_on_if_annealing_beats_the_offload_planner(wide, full_searches, monkeypatch):
     def slow_plan(search):  # it leads, but most of the GPU is left empty
         placement = planner.offload(Search(search.simulator, Budget(evals=1))).placement
