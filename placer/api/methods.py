@@ -188,8 +188,8 @@ def _try_annealing(search: Search, planned: Candidate, plans: list[Candidate]) -
     """With no limit given, a planner's plan that leads ends the search, unless a short annealing beats it.
 
     Where the weights decide the step time, the rest of the search earns about 1%. Where branches or overlap
-    matter, annealing usually gains at once, and its plan then joins `plans`. It can be slow to find an overlap
-    of copies with the CPU's work, so a plan that is far from the bound gets the whole search.
+    matter, annealing usually gains at once, and its plan then joins `plans`. It can be slow to find an
+    overlap of copies with the CPU's work, so a plan that is far from the bound gets the whole search.
     """
     budget, penalty, convergence = search.budget, search.penalty, search.budget.convergence
     if convergence is None or penalty is None or search.best is None or search.done:
