@@ -48,16 +48,7 @@ class LayoutsConfig:
     rounds: int = 60  # of a run: a longer one rarely leaves its basin, so more runs do better
     batches_per_round: int = 2  # few, since a layout's order soon stops suiting it
     batch: int = 4 * LANES - 1  # there are few distinct moves
-    strides: tuple[int, ...] = (
-        1,
-        1,
-        1,
-        2,
-        2,
-        3,
-        4,
-        6,
-    )  # above one, devices can take a module's calls in turn
+    strides: tuple[int, ...] = (1, 1, 1, 2, 2, 3, 4, 6)  # above one, devices take a module's calls in turn
     first_temperatures: tuple[float, float] = (0.01, 0.2)  # each run draws one, as none suits all graphs
 
 

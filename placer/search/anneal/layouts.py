@@ -19,9 +19,10 @@ from placer.search.list_scheduling import ListScheduler
 
 
 def best_layout(search: Search, scheduler: ListScheduler, graph: UnitGraph) -> list[Candidate]:
-    """The best run's plan, or none if little work repeats, or weights are offloaded."""
+    """The best run's plan, or none for a pipeline, for offloaded weights, or if little work repeats."""
     problem, devices = search.problem, sharing_devices(search.problem)
-    if problem.stage_edges is not None or len(problem.units_without_ops) or len(devices) < 2:
+    has_stages = problem.execution.is_pipelined or problem.stage_edges is not None
+    if has_stages or len(problem.units_without_ops) or len(devices) < 2:
         return []
     if search.done or search.fastest_ms <= LAYOUTS.least_gap * search.lower_bound_ms:
         return []

@@ -44,7 +44,7 @@ def refine(
     # The next starts are hard to beat at once, but annealing often takes a rollout further.
     rough_ms = search.best.cost_ms
     starts += best_partition(search, scheduler, graph)
-    starts += [] if is_pipelined else best_layout(search, scheduler, graph)
+    starts += best_layout(search, scheduler, graph)
     rollouts = None if learner is None or search.done else learner(scheduler, graph, rough_ms)
 
     end = 1 - (1 - spent) * SHARE * (search.penalty is not None)
